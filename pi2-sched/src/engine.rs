@@ -16,7 +16,7 @@ use crate::offload::Offload;
 use crate::plan::Plan;
 use crate::prefill::Prefill;
 use crate::routing::Table;
-use crate::{BankId, BankInfo, Config, Error, Footprint, Stats};
+use crate::{BankId, BankInfo, Config, Error, Event, Footprint, Stats};
 
 /// An engine's arena, cut up.
 pub(crate) struct Parts {
@@ -76,7 +76,7 @@ pub struct Engine<
     pub(crate) running: bool,
     /// The reader's counters when `stats` was last zero.
     counters: Counters,
-    pub(crate) observer: Option<Observer>,
+    pub(crate) observer: Observer,
     /// What the fields above borrow, so it comes last.
     #[cfg(feature = "std")]
     pub(crate) memory: std::sync::Arc<cache::Memory>,
@@ -144,7 +144,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
             memory: cache::Memory::new(arena, &cache),
             #[cfg(not(feature = "std"))]
             _arena: arena,
-            observer: None,
+            observer: Observer::Static(&drop),
             pack,
             footprint,
             model,
@@ -217,15 +217,21 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     pub fn follow(&mut self, plan: &Plan) {
         let config = &mut self.footprint.config;
         // The buffers were sized for the first gap.
-        let gap = plan.merge_gap.min(self.footprint.extents.merge_gap);
-        *config = config.two_phase(plan.two_phase).merge_gap(gap);
-        self.pack.reader_mut().set_queue_depth(plan.queue_depth);
+        let gap = plan.merge_gap().min(self.footprint.extents.merge_gap);
+        *config = config.two_phase(plan.two_phase()).merge_gap(gap);
+        self.pack.reader_mut().set_queue_depth(plan.queue_depth());
     }
 
     /// Reports each [`Stage`](crate::Stage) to `observer` as it ends, on whichever thread did the
-    /// work. It should be quick.
-    pub fn observe(&mut self, observer: Option<&'static (dyn Fn(crate::Event) + Sync)>) {
-        self.observer = observer;
+    /// work. It should be quick. It replaces any earlier one.
+    #[cfg(feature = "std")]
+    pub fn observe(&mut self, observer: impl Fn(Event) + Send + Sync + 'static) {
+        self.observer = Observer::Owned(Box::new(observer));
+    }
+
+    /// The same without an allocator.
+    pub fn observe_static(&mut self, observer: &'static (dyn Fn(Event) + Sync)) {
+        self.observer = Observer::Static(observer);
     }
 
     /// What has been done since set-up, or since [`take_stats`](Self::take_stats).

@@ -31,4 +31,18 @@ pub enum Stage {
     Prefetch,
 }
 
-pub(crate) type Observer = &'static (dyn Fn(Event) + Sync);
+pub(crate) enum Observer {
+    Static(&'static (dyn Fn(Event) + Sync)),
+    #[cfg(feature = "std")]
+    Owned(Box<dyn Fn(Event) + Send + Sync>),
+}
+
+impl Observer {
+    pub fn tell(&self, event: Event) {
+        match self {
+            Self::Static(observer) => observer(event),
+            #[cfg(feature = "std")]
+            Self::Owned(observer) => observer(event),
+        }
+    }
+}

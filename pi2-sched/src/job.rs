@@ -42,7 +42,7 @@ pub(crate) struct Io<'a, S: Storage, C: Clock> {
     pub ahead: &'a mut Ahead,
     pub stats: &'a mut Stats,
     pub waiting_since: &'a mut Option<Duration>,
-    pub observer: Option<Observer>,
+    pub observer: &'a Observer,
     pub layer: LayerId,
 }
 
@@ -65,8 +65,6 @@ impl<S: Storage, C: Clock> Io<'_, S, C> {
             Stage::Predict => &mut self.stats.predict_time,
             Stage::Wait => &mut self.stats.io_wait,
         } += now.saturating_sub(since);
-        if let Some(observer) = self.observer {
-            observer(Event { stage, layer: self.layer, time: since..now });
-        }
+        self.observer.tell(Event { stage, layer: self.layer, time: since..now });
     }
 }

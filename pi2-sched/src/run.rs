@@ -186,7 +186,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
             ahead: &mut scratch.ahead,
             stats: &mut self.stats,
             waiting_since: &mut self.waiting_since,
-            observer: self.observer,
+            observer: &self.observer,
             layer: call.layer,
         };
         action(&job, &mut io, &mut scratch.prefill, &mut scratch.decode, &mut self.offload)

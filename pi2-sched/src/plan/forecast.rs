@@ -88,7 +88,7 @@ impl Forecast {
         let (mut reads, mut bytes) = (traffic.runs, traffic.misses * bundle + traffic.runs * slack);
         let mut round_trips = if traffic.misses > 0.0 { profile.layers } else { 0.0 };
         // A prefetch reads whole bundles.
-        if let Some(head) = profile.head.filter(|_| plan.two_phase && !plan.lookahead) {
+        if let Some(head) = profile.head.filter(|_| plan.two_phase() && !plan.lookahead) {
             bytes -= reads * (1.0 - FIRING) * (bundle - head);
             (reads, round_trips) = (reads * (1.0 + FIRING), 2.0 * round_trips);
         }
@@ -97,7 +97,7 @@ impl Forecast {
             (reads, bytes) = (reads * (2.0 - FORESIGHT), bytes * (2.0 - FORESIGHT));
         }
         let (flash, latency) = (device.flash, device.flash.latency.as_secs_f64());
-        let depth = plan.queue_depth.min(flash.queue_depth) as f64;
+        let depth = plan.queue_depth().min(flash.queue_depth) as f64;
         let channel = (reads * flash.per_request.as_secs_f64()).max(bytes / flash.bandwidth as f64);
         let reading = channel.max((channel + reads * latency) / depth) + round_trips * latency;
 
@@ -134,7 +134,7 @@ impl Traffic {
         let all: f64 = profile.bins.iter().map(|bin| bin.neurons).sum();
         let mut room = if cached < 1.0 { cached * all } else { f64::INFINITY };
         // How many of the bundles before a miss would join its read, had they missed too.
-        let reach = 1 + (f64::from(plan.merge_gap) / profile.stride) as usize;
+        let reach = 1 + (f64::from(plan.merge_gap()) / profile.stride) as usize;
         let mut it = Self::default();
         for bin in profile.bins.iter().filter(|bin| bin.neurons > 0.0) {
             let chance = any(bin.needed / bin.neurons, tokens);

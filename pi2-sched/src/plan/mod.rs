@@ -34,6 +34,8 @@ use crate::{Config, Error, Footprint};
 
 /// Something more elaborate is chosen only if it is expected to be this much faster.
 const WORTHWHILE: f64 = 1.05;
+/// The deepest queue that is chosen.
+const QUEUE_DEPTH: usize = 128;
 
 /// What the caller has decided. The planner chooses the rest.
 #[derive(Clone, Copy, Debug)]
@@ -60,8 +62,8 @@ impl Limits {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Plan {
-    /// For [`Engine::load`](crate::Engine::load). It includes the settings for reads below, which
-    /// [`Engine::follow`](crate::Engine::follow) takes.
+    /// For [`Engine::load`](crate::Engine::load). [`Engine::follow`](crate::Engine::follow) takes its
+    /// settings for reads.
     pub config: Config,
     /// How the memory is split.
     pub footprint: Footprint,
@@ -69,12 +71,6 @@ pub struct Plan {
     pub threads: usize,
     /// Whether to [prefetch](crate::Engine::prefetch) each layer before its attention.
     pub lookahead: bool,
-    /// As [`Config::two_phase`].
-    pub two_phase: bool,
-    /// As [`Config::merge_gap`].
-    pub merge_gap: u32,
-    /// As [`Config::queue_depth`].
-    pub queue_depth: usize,
     /// The share of the neurons that the forecast expects an accelerator to take.
     pub accelerator_share: f64,
     /// What a step of decoding is expected to cost.
@@ -98,7 +94,7 @@ impl Plan {
         // Bytes cost less than a request for as long as they take no more of the channel.
         let free_bytes = device.flash.per_request.as_secs_f64() * device.flash.bandwidth as f64;
         let merge_gap = given.merge_gap.unwrap_or((free_bytes as u32).min(extents.merge_gap));
-        let queue_depth = given.queue_depth.unwrap_or(device.flash.queue_depth.min(128));
+        let queue_depth = given.queue_depth.unwrap_or(device.flash.queue_depth.min(QUEUE_DEPTH));
         let config = given.merge_gap(merge_gap).queue_depth(queue_depth);
         let footprint = Footprint::new(extents, &config)?;
         footprint.require_budget()?;
@@ -109,9 +105,6 @@ impl Plan {
                 footprint,
                 threads,
                 lookahead,
-                two_phase,
-                merge_gap,
-                queue_depth,
                 accelerator_share: device.accelerator_speed / (1.0 + device.accelerator_speed),
                 forecast: Forecast::default(),
             };
@@ -133,6 +126,21 @@ impl Plan {
             }
         }
         Ok(best)
+    }
+
+    /// Its choice of [`Config::two_phase`].
+    pub fn two_phase(&self) -> bool {
+        self.config.two_phase == Some(true)
+    }
+
+    /// Its choice of [`Config::merge_gap`].
+    pub fn merge_gap(&self) -> u32 {
+        self.config.gap() as u32
+    }
+
+    /// Its choice of [`Config::queue_depth`].
+    pub fn queue_depth(&self) -> usize {
+        self.config.queue_depth.unwrap_or(QUEUE_DEPTH)
     }
 }
 

@@ -71,8 +71,8 @@ fn choices_follow_the_device() {
     let narrow = DeviceModel::new(Duration::ZERO, Duration::from_nanos(10), 20_000_000, 32);
     let on_narrow = plan(&model, &phone(narrow), cache(0.1)).unwrap();
     let on_emmc = plan(&model, &phone(DeviceModel::EMMC), cache(0.1)).unwrap();
-    assert_eq!((on_narrow.two_phase, on_narrow.merge_gap), (true, 0));
-    assert_eq!((on_emmc.two_phase, on_emmc.merge_gap), (false, 4096));
+    assert_eq!((on_narrow.two_phase(), on_narrow.merge_gap()), (true, 0));
+    assert_eq!((on_emmc.two_phase(), on_emmc.merge_gap()), (false, 4096));
 
     let resident = plan(&model, &phone(narrow), cache(1.0)).unwrap();
     assert_eq!((resident.lookahead, resident.forecast.reads), (false, 0.0));
@@ -92,7 +92,7 @@ fn what_the_caller_fixed_stays_and_the_impossible_is_named() {
     (limits.threads, limits.lookahead) = (Some(1), Some(true));
     let fixed = plan(&model, &device, limits).unwrap();
     assert_eq!(
-        (fixed.threads, fixed.queue_depth, fixed.two_phase, fixed.lookahead),
+        (fixed.threads, fixed.queue_depth(), fixed.two_phase(), fixed.lookahead),
         (1, 3, true, true)
     );
 
@@ -118,7 +118,7 @@ fn events_add_up_to_the_counters() {
     let model = Model::new(SPARSE);
     let mut engine = model.engine(Config::default().cache_share(0.1));
     engine.pack().reader().storage().set_model(DeviceModel::EMMC);
-    engine.observe(Some(&|event| EVENTS.lock().unwrap().push(event)));
+    engine.observe_static(&|event| EVENTS.lock().unwrap().push(event));
     let batch = model.batch(1, 1, 1);
     batch.run(&mut engine, batch.call(), &Inline).unwrap();
 

@@ -93,7 +93,8 @@ fn describe_plan(report: &mut Report, budget: &Budget, plan: &Plan) {
         report.line("", format!("{:>10} {name}", Size(bytes)));
     }
 
-    let &Plan { threads, lookahead, two_phase, queue_depth, merge_gap, .. } = plan;
+    let (threads, lookahead, two_phase) = (plan.threads, plan.lookahead, plan.two_phase());
+    let (queue_depth, merge_gap) = (plan.queue_depth(), plan.merge_gap());
     report.set("threads", threads);
     report.set("lookahead", lookahead);
     report.set("two_phase", two_phase);

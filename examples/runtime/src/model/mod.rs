@@ -165,13 +165,8 @@ impl Model {
 
     /// Records every later pass, layer and stage of the engine.
     pub fn trace_to(&mut self, trace: Trace) {
-        // The observer lives for ever, and the trace must end with the model.
-        let trace = Arc::downgrade(self.trace.insert(Arc::new(trace)));
-        self.engine.observe(Some(Box::leak(Box::new(move |event| {
-            if let Some(trace) = trace.upgrade() {
-                trace.event(event);
-            }
-        }))));
+        let trace = Arc::clone(self.trace.insert(Arc::new(trace)));
+        self.engine.observe(move |event| trace.event(event));
     }
 
     /// What is being recorded to.
