@@ -39,7 +39,8 @@ fn samples_side_by_side_equal_samples_drawn_alone() {
 
 #[test]
 fn samples_share_their_reads() {
-    let setup = Setup::new("llama2");
+    // Its embeddings are tied, so that only the FFNs are read.
+    let setup = Setup::new("llama3");
     let bench = |samples| {
         let args = ["bench", text(&setup.pack), "-p", "0", "-n", "4", "--cache", "0"];
         setup.pi2.json(&[&args[..], &["--samples", samples]].concat())

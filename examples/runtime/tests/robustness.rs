@@ -108,6 +108,28 @@ fn a_pack_cut_or_replaced_during_a_run_gives_an_error_or_the_same_logits() {
 }
 
 #[test]
+fn embeddings_stay_on_flash_when_memory_is_short_and_each_row_is_checked() {
+    let setup = Setup::new("llama2");
+    let open = || ModelFile::open(&setup.pack, Backend::Buffered).unwrap();
+    let mut short = load(open()).unwrap();
+    let mut roomy = Model::load(open(), Options { cache: None, ..*short.options() }).unwrap();
+    assert!(short.budget().resident < roomy.budget().resident);
+    let right = logits(&mut roomy, &[1, 2, 3]).unwrap();
+    assert!(logits(&mut short, &[1, 2, 3]).unwrap() == right);
+
+    let mut matrices = open().manifest.matrices.into_iter();
+    let table = matrices.position(|it| it.role == pi2_runtime::spec::Dense::Embedding).unwrap();
+    let last = entry(&setup.pack, b"matx", table as u32).end - 1;
+    let byte = fs::read(&setup.pack).unwrap()[last];
+    let file = File::options().write(true).open(&setup.pack).unwrap();
+    file.write_all_at(&[!byte], last as u64).unwrap();
+    let token = short.spec().vocabulary as u32 - 1;
+    let error = logits(&mut short, &[token]).unwrap_err().to_string();
+    assert!(error.contains(&format!("embedding of token {token} has changed")), "{error}");
+    assert!(logits(&mut short, &[1, 2, 3]).unwrap() == right);
+}
+
+#[test]
 fn verify_names_every_damaged_part() {
     let setup = Setup::new("mixtral");
     let bytes = fs::read(&setup.pack).unwrap();

@@ -26,8 +26,10 @@ pub struct Budget {
     pub limit: Option<u64>,
     /// The program, its threads and whatever it has loaded already, such as the tokenizer.
     pub baseline: u64,
-    /// Embeddings, attention weights and norms.
+    /// Attention weights, norms, the output matrix, and the embeddings unless they stay on flash.
     pub resident: u64,
+    /// Whether they do, which leaves more for the cache.
+    pub embeddings_on_flash: bool,
     /// Keys and values, once the context is full.
     pub context: u64,
     /// Activations, logits, tables, and what is left for an accelerator.
@@ -55,7 +57,8 @@ impl Budget {
         memory::trim();
         let Resident { now, peak } = Resident::measure().unwrap_or(Resident { now: 0, peak: 0 });
         let baseline = now + MARGIN + options.threads as u64 * THREAD;
-        let resident = manifest.resident_bytes()?;
+        let spare = manifest.spare_bytes()?;
+        let resident = manifest.resident_bytes()? - spare;
         let own = baseline + resident + context_bytes as u64 + scratch as u64;
         // A tenth is left for the rest of the system to breathe.
         let available = || memory::available().map(|free| now + free - free / 10);
@@ -71,12 +74,18 @@ impl Budget {
             Some(CacheSize::Share(share)) => config.cache_share(share),
             None => config,
         };
-        let Reads { two_phase, queue_depth, .. } = options.reads;
+        let Reads { two_phase, queue_depth, merge_gap, .. } = options.reads;
         let config = two_phase.map_or(config, |two_phase| config.two_phase(two_phase));
         let config = queue_depth.map_or(config, |depth| config.queue_depth(depth.into()));
+        let config = merge_gap.map_or(config, |bytes| config.merge_gap(bytes));
         let engine = Footprint::of(pack, &config)?;
         let (context, scratch) = (context_bytes as u64, scratch as u64);
-        let budget = Self { limit, baseline, resident, context, scratch, engine };
+        let all_fits = engine.cache_bytes() == engine.ffn_bytes()
+            && limit.is_none_or(|limit| own + spare + engine.total_bytes() <= limit);
+        let embeddings_on_flash = spare > 0 && !all_fits;
+        let resident = resident + if embeddings_on_flash { 0 } else { spare };
+        let budget =
+            Self { limit, baseline, resident, embeddings_on_flash, context, scratch, engine };
 
         let least = (own + engine.min_bytes()).max(peak);
         match limit {

@@ -86,7 +86,7 @@ impl Model {
         let planner = options.device.map(planner).transpose()?;
         let config =
             planner.as_ref().map_or(Ok(config), |it| it.plan(1).map(|plan| plan.config))?;
-        let (resident, stacks) = Resident::load(&mut pack, &manifest)?;
+        let (resident, stacks) = Resident::load(&mut pack, &manifest, budget.embeddings_on_flash)?;
         let math = Math::beside(kernels);
         let layers = spec.stack(Stack::Decoder).len();
         let mut engine = Engine::load(pack, &config)?;
@@ -301,7 +301,10 @@ impl Model {
     ) -> Result<()> {
         let Self { spec, resident, engine, pool, multiplier, forward, cache, memory, .. } = self;
         let hidden = &mut bytemuck::cast_slice_mut(&mut self.hidden)[..tokens.len() * spec.width];
-        resident.embed(tokens, hidden)?;
+        let pack = engine.pack_mut();
+        for (&token, row) in tokens.iter().zip(hidden.chunks_mut(spec.width)) {
+            resident.embed(pack, token, row)?;
+        }
         let run = if sequences.is_empty() { hidden.len() } else { spec.width };
         hidden.chunks_mut(run).try_for_each(|run| forward.begin(stack, self.position, run))?;
         let (layers, lookahead) = (spec.stack(stack), self.lookahead);

@@ -82,4 +82,12 @@ pub struct Reads {
     /// The most requests to keep at the device
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
     pub queue_depth: Option<u16>,
+    /// Read two bundles together if at most this lies between them, up to 1M: more bytes in fewer requests
+    #[arg(long, value_name = "SIZE", value_parser = merge_gap)]
+    pub merge_gap: Option<u32>,
+}
+
+fn merge_gap(text: &str) -> Result<u32, String> {
+    let Size(bytes) = text.parse().map_err(|error| format!("{error}"))?;
+    u32::try_from(bytes).ok().filter(|&bytes| bytes <= 1 << 20).ok_or("expected at most 1M".into())
 }

@@ -48,11 +48,10 @@ impl Planner {
 /// What decoding a token reads outside the FFNs, with the context half full.
 fn dense_bytes(manifest: &Manifest, options: &Options) -> Result<u64> {
     let (spec, decoder) = (&manifest.spec, manifest.spec.stack(Stack::Decoder));
-    let tied = manifest.matrices.iter().all(|entry| entry.role != Dense::Output);
     let mut bytes = KvCache::position_bytes(decoder.len(), spec.heads) * options.context / 2;
     for entry in &manifest.matrices {
         let read = match entry.role {
-            Dense::Embedding => tied,
+            Dense::Embedding => manifest.is_tied(),
             Dense::CrossKey | Dense::CrossValue => false,
             _ => entry.layer.is_none_or(|layer| decoder.contains(&layer)),
         };

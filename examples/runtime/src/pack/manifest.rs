@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use pi2_kernels::{Encoding, RowFormat};
 use serde::{Deserialize, Serialize};
 
+use super::embeddings::Embeddings;
 use crate::spec::{Dense, Spec, Stack, Vector};
 
 /// The model, and the resident tensors in the order of their sections.
@@ -113,7 +114,19 @@ impl Manifest {
         Ok(())
     }
 
-    /// The size of the tensors that stay in memory.
+    /// Whether the embeddings are also the output matrix.
+    pub fn is_tied(&self) -> bool {
+        self.matrices.iter().all(|entry| entry.role != Dense::Output)
+    }
+
+    /// The memory that leaving the embeddings on flash saves, unless every token reads them all.
+    pub fn spare_bytes(&self) -> Result<u64> {
+        let table = self.matrices.iter().find(|it| it.role == Dense::Embedding && !self.is_tied());
+        let bytes = table.map_or(Ok(0), |entry| entry.bytes(&self.spec))?;
+        Ok(bytes.saturating_sub(Embeddings::bytes(self.spec.vocabulary)) as u64)
+    }
+
+    /// The size of the tensors outside the FFNs.
     pub fn resident_bytes(&self) -> Result<u64> {
         let vectors = self.vectors.iter().map(|entry| Ok(entry.bytes(&self.spec)));
         let sizes = self.matrices.iter().map(|entry| entry.bytes(&self.spec)).chain(vectors);

@@ -1,6 +1,7 @@
 //! What the runtime keeps in a pack beside the scheduler's banks: a manifest, the tokenizer and
 //! the resident tensors.
 
+mod embeddings;
 mod flash;
 mod manifest;
 mod resident;

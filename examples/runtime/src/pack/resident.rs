@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use pi2_io::Region;
 use pi2_kernels::{Matrix, RowFormat};
 
+use super::embeddings::{Embeddings, missing};
 use super::{MATRIX, Manifest, Owner, Pack, VECTORS, VectorsEntry, expect_section};
 use crate::spec::{Dense, Spec, Vectors};
 
@@ -19,19 +20,30 @@ pub(crate) struct Resident {
     region: Region,
     model: Matrices,
     layers: Vec<(Matrices, Vectors)>,
+    /// In place of the embedding matrix.
+    on_flash: Option<Embeddings>,
 }
 
 impl Resident {
-    /// Also returns the vectors of each stack.
-    pub fn load(pack: &mut Pack, manifest: &Manifest) -> Result<(Self, [Vectors; 2])> {
+    /// Also returns the vectors of each stack. Embeddings can be left on flash unless they are tied.
+    pub fn load(
+        pack: &mut Pack,
+        manifest: &Manifest,
+        embeddings_on_flash: bool,
+    ) -> Result<(Self, [Vectors; 2])> {
         let spec = &manifest.spec;
         let mut model = Matrices::default();
         let mut layers = vec![(Matrices::default(), Vectors::default()); spec.layers.len()];
 
-        let (mut sections, mut end) = (Vec::new(), 0);
+        let (mut sections, mut end, mut on_flash) = (Vec::new(), 0, None);
         for (index, entry) in manifest.matrices.iter().enumerate() {
             let bytes = entry.bytes(spec)?;
-            sections.push((expect_section(pack, MATRIX, index, bytes)?, end..end + bytes));
+            let section = expect_section(pack, MATRIX, index, bytes)?;
+            if embeddings_on_flash && (entry.layer, entry.role) == (None, Dense::Embedding) {
+                on_flash = Some(Embeddings::scan(pack, &section, entry.format(spec)?)?);
+                continue;
+            }
+            sections.push((section, end..end + bytes));
             let matrices = entry.layer.map_or(&mut model, |layer| &mut layers[layer].0);
             matrices[entry.role as usize] = Some((entry.format(spec)?, end..end + bytes));
             end += bytes.next_multiple_of(ALIGNMENT);
@@ -48,7 +60,7 @@ impl Resident {
                 Owner::Layer(layer) => &mut layers[layer].1,
             } = read_vectors(pack, spec, index, entry)?;
         }
-        Ok((Self { region, model, layers }, stacks))
+        Ok((Self { region, model, layers, on_flash }, stacks))
     }
 
     fn get(&self, matrices: &Matrices, role: Dense) -> Result<Matrix<'_>> {
@@ -70,16 +82,14 @@ impl Resident {
         &self.layers[layer].1
     }
 
-    /// Writes a row of `out` for each token.
-    pub fn embed(&self, tokens: &[u32], out: &mut [f32]) -> Result<()> {
-        let table = self.get(&self.model, Dense::Embedding)?;
-        for (&token, out) in tokens.iter().zip(out.chunks_exact_mut(table.format().width())) {
-            let row = table.row(token as usize);
-            let row =
-                row.with_context(|| format!("the model has no embedding for token {token}"))?;
-            table.format().dequantize(row, out)?;
+    /// Writes the embedding of `token`.
+    pub fn embed(&self, pack: &mut Pack, token: u32, out: &mut [f32]) -> Result<()> {
+        if let Some(table) = &self.on_flash {
+            return table.read(pack, token, out);
         }
-        Ok(())
+        let table = self.get(&self.model, Dense::Embedding)?;
+        let row = table.row(token as usize).with_context(|| missing(token))?;
+        Ok(table.format().dequantize(row, out)?)
     }
 }
 

@@ -81,13 +81,15 @@ fn run(shape: Shape) -> Result<(Vec<Trace>, Vec<BankInfo>)> {
     synth.write_pack(&path)?;
     let ModelFile { mut pack, manifest, .. } = ModelFile::open(&path, Backend::Auto)?;
     assert!(manifest.notes.contains_key(NOTE));
-    let (resident, stacks) = Resident::load(&mut pack, &manifest)?;
+    let (resident, stacks) = Resident::load(&mut pack, &manifest, false)?;
     let engine = &mut Engine::load(pack, &Config::default().max_batch(TOKENS))?;
     let mut forward = Forward::new(&manifest.spec, stacks, Math::detect(), TOKENS, TOKENS)?;
     let mut cache = KvCache::new(1, manifest.spec.heads, TOKENS)?;
 
     let mut hidden = vec![0.0; TOKENS * shape.width];
-    resident.embed(&Vec::from_iter(0..TOKENS as u32), &mut hidden)?;
+    for (token, row) in (0..).zip(hidden.chunks_mut(shape.width)) {
+        resident.embed(engine.pack_mut(), token, row)?;
+    }
     let (subspace, mut traces) = (&synth.subspace(), Vec::new());
     for layer in 0..shape.layers {
         let (synth, resident, traces) = (&synth, &resident, &mut traces);
