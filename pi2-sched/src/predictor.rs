@@ -1,6 +1,7 @@
 //! Guessing which neurons matter, from a small copy of the weights that stays in RAM.
 
 use core::cmp::Ordering;
+use core::ops::Range;
 
 use pi2_kernels::{Activation, Encoding, Input, InputGroup, Kernels, Matrix, RowFormat};
 
@@ -60,20 +61,25 @@ impl PredictorShape {
         self.rank().unwrap_or(0) + self.neurons * (1 + usize::from(self.product))
     }
 
-    /// Scores every neuron for each token of `x`, token after token. `weights` has
+    /// Scores a run of neurons, not empty, for each token of `x`, token after token. `weights` has
     /// [`bytes`](Self::bytes) bytes, and `scratch` has room for that many tokens.
     pub(crate) fn score<'s>(
         self,
-        weights: &[u8],
+        (weights, neurons): (&[u8], Range<usize>),
         activation: Activation,
         x: Input,
         scratch: Scratch<'s>,
         (kernels, workers): (Kernels, &dyn Workers),
     ) -> Result<&'s [f32], Error> {
         let mut rest = weights;
-        let [projection, a, a_biases, b, b_biases, gains] =
+        let [projection, parts @ ..] =
             self.sizes().map(|size| rest.split_off(..size as usize).unwrap_or_default());
-        let (scores, floats) = scratch.floats.split_at_mut(x.tokens() * self.neurons);
+        let [a, a_biases, b, b_biases, gains] = parts.map(|part| {
+            let each = part.len() / self.neurons;
+            &part[neurons.start * each..neurons.end * each]
+        });
+        let neurons = neurons.len();
+        let (scores, floats) = scratch.floats.split_at_mut(x.tokens() * neurons);
         let (ups, floats) = floats.split_at_mut(scores.len() * usize::from(self.product));
 
         let features = match self.projection {
@@ -90,10 +96,10 @@ impl PredictorShape {
         let (a, b) = (Matrix::new(self.scores, a)?, Matrix::new(self.scores, b)?);
         matmul(workers, kernels, features, &mut [(a, scores), (b, ups)])?;
 
-        for scores in scores.chunks_mut(self.neurons) {
+        for scores in scores.chunks_mut(neurons) {
             scores.iter_mut().zip(floats_of(a_biases)).for_each(|(score, bias)| *score += bias);
         }
-        for (scores, ups) in scores.chunks_mut(self.neurons).zip(ups.chunks(self.neurons)) {
+        for (scores, ups) in scores.chunks_mut(neurons).zip(ups.chunks(neurons)) {
             activation.apply(scores);
             let others = ups.iter().zip(floats_of(b_biases)).zip(floats_of(gains));
             for (score, ((up, bias), gain)) in scores.iter_mut().zip(others) {

@@ -13,7 +13,7 @@ use crate::job::{Io, Job};
 use crate::model::SMALLEST_PREFILL;
 use crate::offload::{Layer, Offload};
 use crate::prefill::Prefill;
-use crate::workers::try_for_each;
+use crate::workers::{Errand, try_for_each};
 use crate::{Call, Engine, Error, LayerId, Path, Selection, Stage, Workers};
 
 /// A call that has been checked against the pack.
@@ -74,11 +74,39 @@ impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
 
     /// Starts reading what `call` would miss on the decode path, behind all other reads. Give it a
     /// guess at the next call's input, or its routes once they are known. It replaces any earlier
-    /// prefetch, is dropped by a call to another layer, and never changes a result.
+    /// prefetch, is dropped by a call to another layer, and never changes a result. To save most
+    /// of a predictor's work, it passes over the rarest neurons, which give a small part of the misses.
     ///
     /// # Errors
     /// As [`start`](Self::start). A read that fails is reported by the call that needs it.
     pub fn prefetch(&mut self, call: Call, workers: &dyn Workers) -> Result<(), Error> {
+        self.prefetch_during(call, workers, |_| ())
+    }
+
+    /// [`prefetch`](Self::prefetch), with `work` of your own such as attention's products. One of
+    /// the workers that it is given submits the reads while the others start on its first broadcast.
+    ///
+    /// # Errors
+    /// As [`start`](Self::start), in which case `work` has not run.
+    pub fn prefetch_during<R>(
+        &mut self,
+        call: Call,
+        workers: &dyn Workers,
+        work: impl FnOnce(&dyn Workers) -> R,
+    ) -> Result<R, Error> {
+        self.queue_prefetch(call, workers)?;
+        let reader = self.pack.reader_mut();
+        let result = if workers.count() > 1 {
+            work(&Errand::new(workers, || _ = reader.pump()))
+        } else {
+            reader.pump();
+            work(workers)
+        };
+        self.pump();
+        Ok(result)
+    }
+
+    fn queue_prefetch(&mut self, call: Call, workers: &dyn Workers) -> Result<(), Error> {
         let checked = self.check(call)?;
         self.scratch.ahead.clear(self.pack.reader_mut());
         self.scratch.ahead.purpose = Some((call.layer, Path::Decode));

@@ -238,8 +238,13 @@ impl Calibrator<'_> {
                 floats: &mut vec![0.0; x.tokens() * shape.scratch()],
                 groups: &mut vec![InputGroup::ZERO; groups],
             };
-            let scores =
-                shape.score(&weights, format.activation(), x, scratch, (self.kernels, &Inline))?;
+            let scores = shape.score(
+                (&weights, 0..shape.neurons),
+                format.activation(),
+                x,
+                scratch,
+                (self.kernels, &Inline),
+            )?;
             let tokens = scores.chunks(shape.neurons).zip(out.chunks_mut(shape.neurons));
             tokens.for_each(|(scores, out)| finish(scores, out));
             Ok(())

@@ -16,6 +16,7 @@ mod board;
 mod fetch;
 mod select;
 
+use core::ops::Range;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 use core::task::Poll;
@@ -29,11 +30,15 @@ pub(crate) use self::select::Pick;
 use self::select::{Divert, Selector};
 use crate::arena::Arena;
 use crate::job::{Io, Job};
+use crate::model::{Bank, CLUSTER};
 use crate::workers::Lock;
 use crate::{Error, Footprint, Stage};
 
 /// Tokens that share one pass over their neurons. Longer batches take several.
 pub(crate) const GROUP: usize = 8;
+
+/// The share of the selections outside the hot segment that a prefetch looks for.
+pub(crate) const COVERED: f32 = 0.875;
 
 pub(crate) struct Decode {
     selector: Selector,
@@ -108,14 +113,14 @@ impl Decode {
         Ok(())
     }
 
-    /// Starts reading what the first tokens of `job` would miss, into at most half of the buffers.
+    /// Queues reads of what the first tokens of `job` would miss, into at most half of the buffers.
     pub fn prefetch<S: Storage, C: Clock>(
         &mut self,
         job: &Job,
         io: &mut Io<S, C>,
     ) -> Result<(), Error> {
         let started = io.reader.now();
-        self.selector.pick(job, 0..job.tokens.min(GROUP))?;
+        self.selector.pick(job, 0..job.tokens.min(GROUP), |bank| worth_guessing(job, bank))?;
         io.record(Stage::Predict, started);
         for (expert, pick) in self.selector.picked(job) {
             let (bank, neuron) = (&job.banks[expert], pick.neuron());
@@ -128,9 +133,25 @@ impl Decode {
             }
             io.stats.prefetched += 1;
         }
-        io.reader.pump();
         Ok(())
     }
+}
+
+/// The neurons that a prefetch runs the predictor for. Past the hot ones, a short run has most of
+/// the misses. The others are read on demand, which keeps the device busy during the FFN as well.
+fn worth_guessing(job: &Job, bank: &Bank) -> Range<usize> {
+    // A share is of all the scores.
+    if bank.info.max_share < 1.0 {
+        return 0..bank.info.neurons;
+    }
+    let heats = (bank.hot / CLUSTER..bank.clusters()).map(|cluster| job.cache.heat(bank, cluster));
+    let mut left = COVERED * heats.clone().sum::<f32>();
+    let needed = |heat: &f32| {
+        let was = left;
+        left -= heat;
+        was >= 0.0
+    };
+    bank.hot..bank.info.neurons.min(bank.hot + CLUSTER * heats.take_while(needed).count())
 }
 
 /// One broadcast, which lasts until nothing more can be done without waiting.

@@ -10,7 +10,7 @@ use super::GROUP;
 use crate::arena::Arena;
 use crate::footprint::Extents;
 use crate::job::Job;
-use crate::model::{CLUSTER, SHARED_CLUSTER};
+use crate::model::{Bank, CLUSTER, SHARED_CLUSTER};
 use crate::predictor::{Scratch, cutoff};
 use crate::routing::{Taken, gather};
 use crate::{Error, Selection, Stats};
@@ -107,7 +107,7 @@ impl Selector {
         divert: Divert,
     ) -> Result<(), Error> {
         let alone = tokens.len() == 1;
-        let (neurons, selected) = self.pick(job, tokens)?;
+        let (neurons, selected) = self.pick(job, tokens, |bank| 0..bank.info.neurons)?;
         stats.neurons += neurons;
         stats.selected += selected;
         for (expert, run) in self.experts[..job.banks.len()].iter_mut().enumerate() {
@@ -132,7 +132,13 @@ impl Selector {
     }
 
     /// Picks the neurons of `tokens`. Returns how many they could have had, and how many they have.
-    pub fn pick(&mut self, job: &Job, tokens: Range<usize>) -> Result<(u64, u64), Error> {
+    /// A predictor is asked only about those in its bank's `scope`.
+    pub fn pick(
+        &mut self,
+        job: &Job,
+        tokens: Range<usize>,
+        scope: impl Fn(&Bank) -> Range<usize>,
+    ) -> Result<(u64, u64), Error> {
         let (mut end, mut neurons, mut selected) = (0, 0, 0);
         for (expert, bank) in job.banks.iter().enumerate() {
             let taken = tokens.clone().filter_map(|token| job.routing.get(expert, token));
@@ -141,7 +147,13 @@ impl Selector {
                 let room = start..start + bank.info.neurons;
                 let wanted = count * room.len();
                 neurons += wanted;
-                match self.mark(job, expert, taken.clone(), tokens.start, room.clone())? {
+                match self.mark(
+                    job,
+                    (bank, scope(bank)),
+                    taken.clone(),
+                    tokens.start,
+                    room.clone(),
+                )? {
                     Some(marked) => {
                         selected += marked;
                         end += number(&mut self.picks[room]);
@@ -163,13 +175,12 @@ impl Selector {
     fn mark(
         &mut self,
         job: &Job,
-        expert: usize,
+        (bank, scope): (&Bank, Range<usize>),
         taken: impl Iterator<Item = Taken> + Clone,
         first_token: usize,
         room: Range<usize>,
     ) -> Result<Option<usize>, Error> {
-        let (bank, kernels, marks) =
-            (&job.banks[expert], job.config.kernels, &mut self.picks[room]);
+        let (kernels, marks) = (job.config.kernels, &mut self.picks[room]);
         let bit = |taken: Taken| 1u32 << (taken.token - first_token);
         let tokens = taken.clone().map(|taken| taken.token);
         let mut count = 0;
@@ -206,10 +217,13 @@ impl Selector {
 
         let scratch = Scratch { floats: self.floats, groups: self.projected };
         let activation = bank.info.format.activation();
-        let scores =
-            predictor.score(bank.predictor, activation, x, scratch, (kernels, job.workers))?;
         marks.fill(Pick(0));
-        for (bit, scores) in taken.map(bit).zip(scores.chunks(bank.info.neurons)) {
+        if scope.is_empty() {
+            return Ok(Some(0));
+        }
+        let (rows, marks) = ((bank.predictor, scope.clone()), &mut marks[scope]);
+        let scores = predictor.score(rows, activation, x, scratch, (kernels, job.workers))?;
+        for (bit, scores) in taken.map(bit).zip(scores.chunks(marks.len())) {
             let cutoff = cutoff(scores, bank.info.threshold, bank.info.max_share);
             for (mark, &score) in marks.iter_mut().zip(scores) {
                 // NaN is not below the threshold, so a broken input is not hidden as zeros.

@@ -6,17 +6,17 @@
 use core::time::Duration;
 
 use super::{Device, Plan, Profile};
-use crate::decode::BATCH;
+use crate::decode::{BATCH, COVERED};
 use crate::model::CLUSTER;
 
 /// The share of a sparse FFN's selected neurons whose gate fires: the paper's figure.
 const FIRING: f64 = 0.8;
-/// The share of prefetched bundles that are then needed, and of the needed that were prefetched.
+/// The share of prefetched bundles that are then needed.
 const FORESIGHT: f64 = 0.85;
 /// Checking a bundle that has landed and finding it a slot cost about this many passes over it.
 const HANDLING: f64 = 3.0;
-/// A read costs this many times as much if its interrupt lands on a core that is computing.
-const INTERRUPTION: f64 = 2.0;
+/// A prefetch runs about this share of the predictor.
+const GUESSING: f64 = 0.6;
 
 /// One step of decoding, in which each sequence of the batch gains a token.
 #[derive(Clone, Copy, Debug, Default)]
@@ -102,12 +102,13 @@ impl Forecast {
         let reading = channel.max((channel + reads * latency) / depth) + round_trips * latency;
 
         // Reading begins once a layer's neurons are guessed, and overlaps whatever follows.
-        // Other workers compute while the leader submits, but they wait for a prefetch.
+        // Other workers compute while the leader submits.
         let submitting = reads * device.cpu_per_read.as_secs_f64()
             + HANDLING * traffic.misses * bundle / device.core_rate;
         let (ffn, overlapped) = if lookahead {
-            let ffn = compute + INTERRUPTION * submitting;
-            (ffn, dense + predict + ffn)
+            let ffn = (submitting - dense).max(compute + submitting / cores);
+            let foreseen = FORESIGHT * f64::from(COVERED) * reading;
+            (ffn, ffn + foreseen.min(dense + predict))
         } else {
             // The device rests while a layer's first batch is queued, and its last one taken in.
             let ends = submitting * (2.0 * BATCH as f64 * profile.layers / reads).min(1.0);
@@ -118,7 +119,7 @@ impl Forecast {
         Self {
             tokens,
             dense: seconds(dense),
-            predict: seconds(if lookahead { 2.0 * predict } else { predict }),
+            predict: seconds(if lookahead { (1.0 + GUESSING) * predict } else { predict }),
             ffn: seconds(ffn),
             io_wait: seconds((reading - overlapped).max(0.0)),
             hit_rate: 1.0 - traffic.misses / traffic.touched.max(1.0),

@@ -2,12 +2,14 @@
 
 #[cfg(feature = "std")]
 mod cores;
+mod errand;
 mod lock;
 #[cfg(feature = "std")]
 mod pool;
 
 #[cfg(feature = "std")]
 pub(crate) use cores::Cores;
+pub(crate) use errand::Errand;
 pub(crate) use lock::Lock;
 #[cfg(feature = "std")]
 pub use pool::Pool;

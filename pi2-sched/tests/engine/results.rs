@@ -125,13 +125,35 @@ fn two_phases_trade_requests_for_bytes() {
 }
 
 #[test]
-fn a_right_prefetch_does_all_the_reading() {
+fn a_right_prefetch_wastes_nothing_and_does_the_reading() {
     let model = Model::new(SPARSE);
-    let mut engine = model.engine(Config::default().cache_share(0.2).buffer_bytes(1 << 20));
+    let some = Vec::from_iter((0..SPARSE.neurons as u32).step_by(7));
+    for (selection, least) in [(Selection::Given(&[&some]), 1.0), (Selection::Predicted, 0.5)] {
+        let mut engine = model.engine(Config::default().cache_share(0.2).buffer_bytes(8 << 20));
+        let batch = model.batch(1, 1, 4);
+        engine.prefetch(batch.call().select(selection), &Inline).unwrap();
+        batch.run(&mut engine, batch.call().select(selection), &Inline).unwrap();
+        let stats = engine.stats();
+        assert_eq!(stats.prefetched, stats.prefetch_hits);
+        assert!(stats.prefetched as f64 / stats.misses as f64 >= least, "{stats:?}");
+    }
+}
+
+#[test]
+fn a_prefetch_is_submitted_once_whether_or_not_its_work_broadcasts() {
+    let (model, pool) = (Model::new(SPARSE), pi2_sched::Pool::new(2));
     let batch = model.batch(1, 1, 4);
-    engine.prefetch(batch.call(), &Inline).unwrap();
-    batch.run(&mut engine, batch.call(), &Inline).unwrap();
-    let stats = engine.stats();
-    assert!(stats.misses > 0);
-    assert_eq!((stats.prefetched, stats.prefetch_hits), (stats.misses, stats.misses));
+    let reads = [0, 1, 3].map(|broadcasts| {
+        let mut engine = model.engine(Config::default().cache_share(0.2).buffer_bytes(1 << 20));
+        let mut values = [0; 50];
+        let work = |workers: &dyn pi2_sched::Workers| {
+            for _ in 0..broadcasts {
+                pi2_sched::for_each(workers, values.iter_mut(), |value| *value += 1);
+            }
+        };
+        engine.prefetch_during(batch.call(), &pool, work).unwrap();
+        assert_eq!(values, [broadcasts; 50]);
+        engine.stats().reads
+    });
+    assert!(reads[0] > 0 && reads == [reads[0]; 3], "{reads:?}");
 }

@@ -21,14 +21,19 @@ pub trait Products {
     /// Overwrites `out` with the FFN's output, without the bias of its down matrix.
     fn feed_forward(&mut self, input: &FfnInput, out: &mut [f32]) -> Result<()>;
 
-    /// Whether [`Self::expect`] is worth a guess at every FFN's input.
+    /// Whether [`Self::project_expecting`] is worth a guess at every FFN's input.
     fn looks_ahead(&self) -> bool {
         false
     }
 
-    /// Hints that [`Self::feed_forward`] will be called with much this input.
-    fn expect(&mut self, _input: &FfnInput) -> Result<()> {
-        Ok(())
+    /// [`Self::project`], with a hint that [`Self::feed_forward`] will be given much this `guess`.
+    fn project_expecting(
+        &mut self,
+        _guess: &FfnInput,
+        x: &[f32],
+        outputs: &mut [(Dense, &mut [f32]); 3],
+    ) -> Result<()> {
+        self.project(x, outputs)
     }
 }
 
@@ -198,10 +203,15 @@ impl Forward {
         let norm = |weight| Normalizer::new(spec, math, vectors, weight);
         let router = spec.router.filter(|_| shape.experts.is_some());
 
+        norm(Vector::AttentionNorm)?.rows(workers, hidden, None, normed);
+        let queries = &mut wide[..tokens * heads.width()];
+        let outputs =
+            &mut [(Dense::Query, &mut *queries), (Dense::Key, keys), (Dense::Value, values)];
         let routes_early = router.is_some_and(|router| router.before_attention);
         if skip < tokens && (routes_early || products.looks_ahead()) {
             // Attention changes the hidden states little, so they make a guess at the FFN's input.
-            let (residual, guess) = (&mut hidden[skip * width..], &mut normed[skip * width..]);
+            let residual = &mut hidden[skip * width..];
+            let guess = &mut attended[..residual.len()];
             let own_norm = vectors.get(Vector::FfnNorm).map(|_| Vector::FfnNorm);
             norm(own_norm.unwrap_or(Vector::AttentionNorm))?.rows(workers, residual, None, guess);
             if let Some(router) = router {
@@ -210,14 +220,14 @@ impl Forward {
                 self.routing.choose(math, workers, router, matrix, x, width);
             }
             let routes = router.map(|_| self.routing.routes());
-            products.expect(&FfnInput { x: guess, residual, routes })?;
+            products.project_expecting(
+                &FfnInput { x: guess, residual, routes },
+                normed,
+                outputs,
+            )?;
+        } else {
+            products.project(normed, outputs)?;
         }
-
-        norm(Vector::AttentionNorm)?.rows(workers, hidden, None, normed);
-        let queries = &mut wide[..tokens * heads.width()];
-        let outputs =
-            &mut [(Dense::Query, &mut *queries), (Dense::Key, keys), (Dense::Value, values)];
-        products.project(normed, outputs)?;
         let rope = self.rope.as_ref().filter(|_| shape.rotary);
         Positioner { spec, math, vectors, rope }.rows(
             workers,

@@ -21,7 +21,20 @@ pub(super) struct PackLayer<'a> {
     pub lookahead: bool,
 }
 
-impl PackLayer<'_> {
+impl<'r> PackLayer<'r> {
+    /// The matrix of each of up to three `outputs`, which is as many as a layer asks for at once.
+    fn products<'a>(
+        &self,
+        outputs: &'a mut [(Dense, &mut [f32])],
+    ) -> Result<[(Matrix<'r>, &'a mut [f32]); 3]> {
+        let filler = self.resident.matrix(self.layer, outputs[0].0)?;
+        let mut products = std::array::from_fn(|_| (filler, &mut [][..]));
+        for (product, (dense, out)) in products.iter_mut().zip(outputs) {
+            *product = (self.resident.matrix(self.layer, *dense)?, &mut **out);
+        }
+        Ok(products)
+    }
+
     /// Offers a prompt's products to the accelerator, and returns how many of the first it took.
     fn accelerate(&mut self, x: &[f32], products: &mut [(Matrix, &mut [f32])]) -> Result<usize> {
         /// For fewer tokens, sending the weights costs more than multiplying here.
@@ -50,15 +63,9 @@ impl PackLayer<'_> {
 
 impl Products for PackLayer<'_> {
     fn project(&mut self, x: &[f32], outputs: &mut [(Dense, &mut [f32])]) -> Result<()> {
-        // Three at a time is as many as a layer asks for, and needs no allocation.
         for outputs in outputs.chunks_mut(3) {
-            let (count, filler) = (outputs.len(), self.resident.matrix(self.layer, outputs[0].0)?);
-            let mut products: [(Matrix, &mut [f32]); 3] =
-                std::array::from_fn(|_| (filler, &mut [][..]));
-            for (product, (dense, out)) in products.iter_mut().zip(outputs) {
-                *product = (self.resident.matrix(self.layer, *dense)?, out);
-            }
-            let products = &mut products[..count];
+            let count = outputs.len();
+            let products = &mut self.products(outputs)?[..count];
             let accelerated = self.accelerate(x, products)?;
             self.multiplier.run(self.pool, x, &mut products[accelerated..])?;
             self.engine.pump();
@@ -74,11 +81,17 @@ impl Products for PackLayer<'_> {
         self.lookahead && self.path == Some(Path::Decode)
     }
 
-    fn expect(&mut self, input: &FfnInput) -> Result<()> {
+    fn project_expecting(
+        &mut self,
+        guess: &FfnInput,
+        x: &[f32],
+        outputs: &mut [(Dense, &mut [f32]); 3],
+    ) -> Result<()> {
         // A prompt's layers are streamed whole, which a prefetch would only interrupt.
-        if self.path == Some(Path::Decode) {
-            self.engine.prefetch(self.call(input), self.pool)?;
+        if self.path != Some(Path::Decode) {
+            return self.project(x, outputs);
         }
-        Ok(())
+        let (call, products) = (self.call(guess), &mut self.products(outputs)?);
+        self.engine.prefetch_during(call, self.pool, |it| self.multiplier.run(it, x, products))?
     }
 }
