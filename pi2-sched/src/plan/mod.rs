@@ -34,8 +34,8 @@ use crate::{Config, Error, Footprint};
 
 /// Something more elaborate is chosen only if it is expected to be this much faster.
 const WORTHWHILE: f64 = 1.05;
-/// The deepest queue that is chosen.
-const QUEUE_DEPTH: usize = 128;
+/// The deepest queue that is chosen. With half of it, a step of many reads is a tenth slower.
+const QUEUE_DEPTH: usize = 256;
 
 /// What the caller has decided. The planner chooses the rest.
 #[derive(Clone, Copy, Debug)]

@@ -9,7 +9,7 @@ use pi2_kernels::{
     Activation, BundleFormat, Encoding, Input, InputGroup, Kernels, Matrix, RowFormat,
 };
 
-use super::Device;
+use super::{Device, QUEUE_DEPTH};
 use crate::model::CLUSTER;
 use crate::workers::{Cores, try_for_each};
 use crate::{Error, Pool, Workers, matmul};
@@ -36,7 +36,7 @@ impl Device {
     ) -> Result<Self, Error> {
         let (capacity, depth) = (reader.capacity(), reader.queue_depth());
         reader.set_capacity(32 * LARGE_READ as usize)?;
-        reader.set_queue_depth(128);
+        reader.set_queue_depth(QUEUE_DEPTH);
         let flash = flash(reader);
         reader.release_all();
         reader.set_queue_depth(depth);
