@@ -88,6 +88,6 @@ pub struct Reads {
 }
 
 fn merge_gap(text: &str) -> Result<u32, String> {
-    let Size(bytes) = text.parse().map_err(|error| format!("{error}"))?;
+    let Size(bytes) = text.parse()?;
     u32::try_from(bytes).ok().filter(|&bytes| bytes <= 1 << 20).ok_or("expected at most 1M".into())
 }
