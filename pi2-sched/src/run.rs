@@ -74,7 +74,7 @@ impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
 
     /// Starts reading what `call` would miss on the decode path, behind all other reads. Give it a
     /// guess at the next call's input, or its routes once they are known. It replaces any earlier
-    /// prefetch, is dropped by a call to another layer, and never changes a result. To save most
+    /// prefetch, is dropped by a call to another layer, and never changes a result. To save part
     /// of a predictor's work, it passes over the rarest neurons, which give a small part of the misses.
     ///
     /// # Errors

@@ -301,9 +301,8 @@ impl Model {
     ) -> Result<()> {
         let Self { spec, resident, engine, pool, multiplier, forward, cache, memory, .. } = self;
         let hidden = &mut bytemuck::cast_slice_mut(&mut self.hidden)[..tokens.len() * spec.width];
-        let pack = engine.pack_mut();
         for (&token, row) in tokens.iter().zip(hidden.chunks_mut(spec.width)) {
-            resident.embed(pack, token, row)?;
+            resident.embed(|| engine.pack_mut(), token, row)?;
         }
         let run = if sequences.is_empty() { hidden.len() } else { spec.width };
         hidden.chunks_mut(run).try_for_each(|run| forward.begin(stack, self.position, run))?;

@@ -82,10 +82,16 @@ impl Resident {
         &self.layers[layer].1
     }
 
-    /// Writes the embedding of `token`.
-    pub fn embed(&self, pack: &mut Pack, token: u32, out: &mut [f32]) -> Result<()> {
+    /// Writes the embedding of `token`. It asks for the `pack` only to read from it, as lending
+    /// that makes an engine clear its reads.
+    pub fn embed<'a>(
+        &self,
+        pack: impl FnOnce() -> &'a mut Pack,
+        token: u32,
+        out: &mut [f32],
+    ) -> Result<()> {
         if let Some(table) = &self.on_flash {
-            return table.read(pack, token, out);
+            return table.read(pack(), token, out);
         }
         let table = self.get(&self.model, Dense::Embedding)?;
         let row = table.row(token as usize).with_context(|| missing(token))?;

@@ -88,7 +88,7 @@ fn run(shape: Shape) -> Result<(Vec<Trace>, Vec<BankInfo>)> {
 
     let mut hidden = vec![0.0; TOKENS * shape.width];
     for (token, row) in (0..).zip(hidden.chunks_mut(shape.width)) {
-        resident.embed(engine.pack_mut(), token, row)?;
+        resident.embed(|| engine.pack_mut(), token, row)?;
     }
     let (subspace, mut traces) = (&synth.subspace(), Vec::new());
     for layer in 0..shape.layers {
