@@ -120,6 +120,10 @@ impl Pool {
                 Err(_) => break,
             }
         }
+        // A thread allocates as it starts, which belongs to set-up.
+        while pool.shared.lock().sleepers < pool.threads.len() {
+            thread::yield_now();
+        }
         Ok(pool)
     }
 }
