@@ -105,8 +105,12 @@ impl Decode {
         divert: Divert,
     ) -> Result<(), Error> {
         let (tokens, started) = (self.first..job.tokens.min(self.first + GROUP), io.reader.now());
-        self.selector.select(job, tokens, io.stats, divert)?;
+        let alone = tokens.len() == 1;
+        let (neurons, selected) = self.selector.pick(job, tokens, |bank| 0..bank.info.neurons)?;
+        io.stats.neurons += neurons;
+        io.stats.selected += selected;
         io.record(Stage::Predict, started);
+        self.selector.cluster(job, alone, divert)?;
         self.shared.begin(self.selector.clusters().len());
         self.fetcher.begin();
         self.selected = true;

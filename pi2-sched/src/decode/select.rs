@@ -13,7 +13,7 @@ use crate::job::Job;
 use crate::model::{Bank, CLUSTER, SHARED_CLUSTER};
 use crate::predictor::{Scratch, cutoff};
 use crate::routing::{Taken, gather};
-use crate::{Error, Selection, Stats};
+use crate::{Error, Selection};
 
 /// A selected neuron's position in its bank, above a bit for each token of the group that wants it.
 #[derive(Clone, Copy)]
@@ -98,18 +98,8 @@ impl Selector {
         })
     }
 
-    /// Picks the neurons of `tokens` and forms their clusters.
-    pub fn select(
-        &mut self,
-        job: &Job,
-        tokens: Range<usize>,
-        stats: &mut Stats,
-        divert: Divert,
-    ) -> Result<(), Error> {
-        let alone = tokens.len() == 1;
-        let (neurons, selected) = self.pick(job, tokens, |bank| 0..bank.info.neurons)?;
-        stats.neurons += neurons;
-        stats.selected += selected;
+    /// Forms clusters of the picks that `divert` leaves. They are of one token if it is `alone`.
+    pub fn cluster(&mut self, job: &Job, alone: bool, divert: Divert) -> Result<(), Error> {
         for (expert, run) in self.experts[..job.banks.len()].iter_mut().enumerate() {
             run.start += divert(expert, &self.picks[run.clone()])?;
         }
