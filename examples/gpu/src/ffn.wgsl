@@ -20,7 +20,6 @@ struct Task {
 @group(0) @binding(3) var<storage, read_write> sums: array<vec4f>;
 @group(1) @binding(0) var<storage> weights: array<u32>;
 
-const LANES = 32u;
 // A block has WORDS words of levels, each of which holds PLANES runs of four weights.
 const WORDS = BITS;
 const PLANES = 8u / BITS;
@@ -62,46 +61,56 @@ fn bundle(place: u32) -> u32 {
     return (task.list[place] & 0xffffffu) * STRIDE;
 }
 
-// One lane's part of a row's products with the tile of tokens from `first`.
-fn products(row: u32, first: u32, lane: u32) -> vec4f {
-    var total = vec4f();
-    for (var block = lane; block < BLOCKS; block += LANES) {
-        var sum = vec4f();
-        for (var index = 0u; index < WORDS; index++) {
-            let bits = packed(row, block, index);
-            for (var plane = 0u; plane < PLANES; plane++) {
-                let values = levels(bits, plane);
-                let quad = 8u * block + WORDS * plane + index;
-                for (var token = 0u; token < TILE; token++) {
-                    sum[token] += dot(values, input[(first + token) * QUADS + quad]);
-                }
-            }
-        }
-        total += scale(row, block) * sum;
-    }
-    return total;
+// The block and the index of a row's `n`th word, so that neighbouring threads read neighbouring words.
+fn locate(n: u32) -> vec2u {
+    return vec2u(n / (8u * WORDS) * 8u + n % 8u, n / 8u % WORDS);
 }
 
-// The first and the last input row's products, which are the same if there is no gate.
-var<workgroup> parts: array<array<vec4f, 2>, LANES>;
+// Tokens and planes are written out, since wgpu's guard against endless loops stops unrolling.
+fn tile(quad: u32) -> mat4x4f {
+    if TILE == 1u {
+        return mat4x4f(input[quad], vec4f(), vec4f(), vec4f());
+    }
+    return mat4x4f(input[quad], input[quad + QUADS], input[quad + 2u * QUADS], input[quad + 3u * QUADS]);
+}
+
+// One word's products with a tile of tokens.
+fn products(row: u32, at: vec2u, first: u32) -> vec4f {
+    let bits = packed(row, at.x, at.y);
+    let quad = first * QUADS + 8u * at.x + at.y;
+    var sum = levels(bits, 0u) * tile(quad);
+    if PLANES == 2u {
+        sum += levels(bits, 1u) * tile(quad + WORDS);
+    }
+    return scale(row, at.x) * sum;
+}
+
+// The products of the first input row and of the second, if there is one.
+var<workgroup> parts: array<mat2x4f, GROUP>;
 
 // A workgroup for each neuron and tile.
-@compute @workgroup_size(LANES)
+@compute @workgroup_size(GROUP)
 fn gate_and_up(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {
     let start = bundle(id.x);
-    for (var row = 0u; row < INPUT_ROWS; row++) {
-        parts[lane][row] = products(start + BIAS_BYTES + row * ROW_BYTES, id.y * TILE, lane);
+    var sum = mat2x4f();
+    for (var n = lane; locate(n).x < BLOCKS; n += GROUP) {
+        sum[0] += products(start + BIAS_BYTES, locate(n), id.y * TILE);
+        if INPUT_ROWS == 2u {
+            sum[1] += products(start + BIAS_BYTES + ROW_BYTES, locate(n), id.y * TILE);
+        }
+    }
+    parts[lane] = sum;
+    for (var half = GROUP / 2u; half > 0u; half /= 2u) {
+        workgroupBarrier();
+        if lane < half {
+            parts[lane] += parts[lane + half];
+        }
     }
     workgroupBarrier();
     if lane < TILE {
-        var values = vec2f();
-        for (var row = 0u; row < INPUT_ROWS; row++) {
-            if BIAS_BYTES > 0u {
-                values[row] = bitcast<f32>(weights[start / 4u + row]);
-            }
-            for (var part = 0u; part < LANES; part++) {
-                values[row] += parts[part][row][lane];
-            }
+        var values = vec2f(parts[0][0][lane], parts[0][1][lane]);
+        if BIAS_BYTES > 0u {
+            values += bitcast<vec2f>(vec2u(weights[start / 4u], weights[start / 4u + INPUT_ROWS - 1u]));
         }
         let token = id.y * TILE + lane;
         let counts = ((task.list[id.x] >> (24u + token % 8u)) & 1u) == 1u;
@@ -110,50 +119,68 @@ fn gate_and_up(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index
     }
 }
 
-// A thread for each word of the down row, tile and slice. Neighbours read neighbouring words.
-@compute @workgroup_size(64)
-fn down(@builtin(global_invocation_id) id: vec3u) {
-    let block = id.x / (8u * WORDS) * 8u + id.x % 8u;
-    let index = id.x / 8u % WORDS;
-    if block >= BLOCKS {
-        return;
-    }
-    var sum: array<array<vec4f, PLANES>, TILE>;
-    for (var place = id.z; place < task.neurons; place += task.slices) {
-        var factors = vec4f();
-        for (var token = 0u; token < TILE; token++) {
-            factors[token] = hidden[(id.y * TILE + token) * task.neurons + place];
-        }
-        if all(factors == vec4f()) {
-            continue;
-        }
-        let row = bundle(place) + BIAS_BYTES + INPUT_ROWS * ROW_BYTES;
-        let bits = packed(row, block, index);
-        factors *= scale(row, block);
-        for (var plane = 0u; plane < PLANES; plane++) {
-            let values = levels(bits, plane);
-            for (var token = 0u; token < TILE; token++) {
-                sum[token][plane] += factors[token] * values;
-            }
-        }
-    }
-    for (var token = 0u; token < min(TILE, task.tokens - id.y * TILE); token++) {
-        let start = (id.z * task.tokens + id.y * TILE + token) * QUADS;
-        for (var plane = 0u; plane < PLANES; plane++) {
-            sums[start + 8u * block + WORDS * plane + index] = sum[token][plane];
-        }
+fn outer(values: vec4f, factors: vec4f) -> mat4x4f {
+    return mat4x4f(values * factors.x, values * factors.y, values * factors.z, values * factors.w);
+}
+
+// Writes one quad of each token in a tile that has `tokens` of them.
+fn store(quad: u32, tokens: u32, sum: mat4x4f) {
+    sums[quad] = sum[0];
+    for (var token = 1u; token < min(TILE, tokens); token++) {
+        sums[quad + token * QUADS] = sum[token];
     }
 }
 
-// A thread for each four outputs.
-@compute @workgroup_size(64)
-fn total(@builtin(global_invocation_id) id: vec3u) {
-    let count = task.tokens * QUADS;
-    if id.x < count {
-        var sum = vec4f();
-        for (var slice = 0u; slice < task.slices; slice++) {
-            sum += sums[slice * count + id.x];
+// A thread for each word of the down row, tile and slice.
+@compute @workgroup_size(GROUP)
+fn down(@builtin(global_invocation_id) id: vec3u) {
+    let at = locate(id.x);
+    if at.x >= BLOCKS {
+        return;
+    }
+    let first = id.y * TILE;
+    let neurons = task.neurons;
+    let slices = task.slices;
+    var low = mat4x4f();
+    var high = mat4x4f();
+    for (var place = id.z; place < neurons; place += slices) {
+        let own = first * neurons + place;
+        var factors = vec4f(hidden[own], 0.0, 0.0, 0.0);
+        if TILE > 1u {
+            factors = vec4f(factors.x, hidden[own + neurons], hidden[own + 2u * neurons], hidden[own + 3u * neurons]);
         }
-        sums[id.x] = sum;
+        let row = bundle(place) + BIAS_BYTES + INPUT_ROWS * ROW_BYTES;
+        let bits = packed(row, at.x, at.y);
+        factors *= scale(row, at.x);
+        low += outer(levels(bits, 0u), factors);
+        if PLANES == 2u {
+            high += outer(levels(bits, 1u), factors);
+        }
+    }
+    let quad = (id.z * task.tokens + first) * QUADS + 8u * at.x + at.y;
+    store(quad, task.tokens - first, low);
+    if PLANES == 2u {
+        store(quad + WORDS, task.tokens - first, high);
+    }
+}
+
+var<workgroup> totals: array<vec4f, GROUP>;
+
+// Eight threads for each four outputs, each with an eighth of the slices.
+@compute @workgroup_size(GROUP)
+fn total(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {
+    let count = task.tokens * QUADS;
+    let quad = id.x * 8u + lane % 8u;
+    var sum = vec4f();
+    for (var slice = lane / 8u; slice < task.slices; slice += GROUP / 8u) {
+        sum += sums[slice * count + quad];
+    }
+    totals[lane] = sum;
+    workgroupBarrier();
+    if lane < 8u {
+        for (var other = lane + 8u; other < GROUP; other += 8u) {
+            sum += totals[other];
+        }
+        sums[quad] = sum;
     }
 }

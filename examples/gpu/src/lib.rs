@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use device::Error;
 use device::{Device, LOST};
 pub use memory::Shape;
-use memory::{BATCH, DECODE_BATCH, QUEUE, SUM_ROWS, Shared, Split, Weights};
+use memory::{BATCH, DECODE_BATCH, HEADER, QUEUE, SUM_ROWS, Shared, Split, Weights};
 use pi2_sched::Workers;
 use pi2_sched::accelerator::{Accelerator, Fault, Limits, Load, Slot, Support, Work};
 use pi2_sched::kernels::BundleFormat;
@@ -112,12 +112,16 @@ impl Gpu {
                 work.selected(token).for_each(|neuron| self.masks[neuron] |= 1 << token);
             }
         }
-        let selected = (0..).zip(&self.masks).filter(|(_, mask)| **mask != 0);
-        let neurons = selected.clone().count();
+        // Without a branch, since the selection is close to random.
+        self.task.resize(HEADER + work.neurons, 0);
+        let mut neurons = 0;
+        for (neuron, &mask) in (0..).zip(&self.masks) {
+            self.task[HEADER + neurons] = neuron | u32::from(mask) << 24;
+            neurons += usize::from(mask != 0);
+        }
+        self.task.truncate(HEADER + neurons);
         let sizes = [tokens, neurons, (neurons / SLICE).clamp(1, SUM_ROWS / tokens)];
-        self.task.clear();
-        self.task.extend(sizes.map(|size| size as u32));
-        self.task.extend(selected.map(|(neuron, &mask)| neuron | u32::from(mask) << 24));
+        self.task[..HEADER].copy_from_slice(&sizes.map(|size| size as u32));
         sizes
     }
 
@@ -203,7 +207,8 @@ impl Accelerator for Gpu {
         let program = self.program(work.format, if tokens == 1 { 1 } else { TILE })?;
         let (sizes, readback) = (self.list(work, tokens), self.readback(tokens));
         self.floats.clear();
-        self.floats.extend(work.input());
+        // `extend` would step through the nested iterators one value at a time.
+        work.input().for_each(|value| self.floats.push(value));
         let (Device { handle, queue, .. }, bytes) =
             (&self.device, size_of_val(&self.floats[..]) as u64);
         queue.write_buffer(&self.shared.task, 0, bytemuck::cast_slice(&self.task));

@@ -9,6 +9,8 @@ pub const DECODE_BATCH: usize = 8;
 pub const QUEUE: usize = 8;
 /// Rows of partial sums. A batch needs one for each token, and decode uses the rest for slices.
 pub const SUM_ROWS: usize = BATCH;
+/// The words of a task before its list.
+pub const HEADER: usize = 3;
 /// The most neurons, and the most bytes, in each slot of prefill.
 const STREAM_NEURONS: usize = 2048;
 const STREAM_BYTES: u64 = 16 << 20;
@@ -35,7 +37,7 @@ impl Shape {
     /// The bytes of the task, the input, the hidden values and the sums, in the order of binding.
     fn shared(self) -> [u64; 4] {
         let hidden = (DECODE_BATCH * self.neurons).max(BATCH * self.stream_neurons());
-        let floats = [3 + self.neurons, BATCH * self.width, hidden, SUM_ROWS * self.width];
+        let floats = [HEADER + self.neurons, BATCH * self.width, hidden, SUM_ROWS * self.width];
         floats.map(|count| 4 * count as u64)
     }
 

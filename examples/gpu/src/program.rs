@@ -4,7 +4,7 @@ use pi2_sched::kernels::{Activation, BLOCK, BundleFormat, Encoding};
 
 /// Tokens that a batch takes together. One token alone is a tile of its own.
 pub const TILE: usize = 4;
-/// Threads in a workgroup of `down` and `total`.
+/// Threads in a workgroup.
 const GROUP: usize = 64;
 
 pub struct Program {
@@ -32,6 +32,7 @@ pub fn source(format: BundleFormat, tile: usize) -> Option<String> {
         ("BIAS_BYTES", format.head_bytes() - row.bytes()),
         ("STRIDE", stride(format)),
         ("TILE", tile),
+        ("GROUP", GROUP),
     ];
     let constants = constants.map(|(name, value)| format!("const {name} = {value}u;\n")).concat();
     let (body, shaders) = (activation(format.activation())?, include_str!("ffn.wgsl"));
@@ -73,7 +74,11 @@ impl Program {
                 layout: Some(layout),
                 module: &module,
                 entry_point: Some(name),
-                compilation_options: Default::default(),
+                // The shaders write all of it first.
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    zero_initialize_workgroup_memory: false,
+                    ..Default::default()
+                },
                 cache: None,
             })
         });
@@ -87,7 +92,7 @@ impl Program {
         let grids = [
             [neurons, tiles, 1],
             [words.div_ceil(GROUP), tiles, slices],
-            [(tokens * row.width() / 4).div_ceil(GROUP), 1, 1],
+            [tokens * row.width() / BLOCK, 1, 1],
         ];
         for (stage, [x, y, z]) in self.stages.iter().zip(grids) {
             pass.set_pipeline(stage);
