@@ -105,13 +105,13 @@ impl Forecast {
         // Other workers compute while the leader submits.
         let submitting = reads * device.cpu_per_read.as_secs_f64()
             + HANDLING * traffic.misses * bundle / device.core_rate;
+        // The device rests while a layer's first batch is queued, and its last one taken in.
+        let ends = submitting * (2.0 * BATCH as f64 * profile.layers / reads).min(1.0);
         let (ffn, overlapped) = if lookahead {
             let ffn = (submitting - dense).max(compute + submitting / cores);
             let foreseen = FORESIGHT * f64::from(COVERED) * reading;
-            (ffn, ffn + foreseen.min(dense + predict))
+            (ffn, ffn - ends + foreseen.min(dense + predict))
         } else {
-            // The device rests while a layer's first batch is queued, and its last one taken in.
-            let ends = submitting * (2.0 * BATCH as f64 * profile.layers / reads).min(1.0);
             let ffn = submitting.max(compute + submitting / cores);
             (ffn, ffn - ends)
         };

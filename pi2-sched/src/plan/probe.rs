@@ -34,19 +34,20 @@ impl Device {
         reader: &mut Reader<S, C>,
         kernels: Kernels,
     ) -> Result<Self, Error> {
+        let cores = Cores::detect();
+        let (one, big) = (Pool::new(1), Pool::new(cores.big()));
+        let bench = Bench::new(kernels)?;
+        let memory_rate = bench.products(&big, 1)?;
+
         let (capacity, depth) = (reader.capacity(), reader.queue_depth());
         reader.set_capacity(32 * LARGE_READ as usize)?;
         reader.set_queue_depth(QUEUE_DEPTH);
-        let flash = flash(reader);
+        let flash = flash(reader).and_then(|it| Ok((it, cost_of_a_read(reader, &bench, &big)?)));
         reader.release_all();
         reader.set_queue_depth(depth);
         reader.set_capacity(capacity)?;
         let (flash, cpu_per_read) = flash?;
 
-        let cores = Cores::detect();
-        let (one, big) = (Pool::new(1), Pool::new(cores.big()));
-        let bench = Bench::new(kernels)?;
-        let memory_rate = bench.products(&big, 1)?;
         let big_cores = cores.big() as f64;
         let core_rate = bench.products(&one, 1)?.max(memory_rate / big_cores);
         let weights_in_a_byte = WIDTH as f64 / bench.format.row().bytes() as f64;
@@ -65,37 +66,66 @@ impl Device {
     }
 }
 
-/// The storage's timing, and what a read costs the thread that makes it.
-fn flash<S: Storage, C: Clock>(
-    reader: &mut Reader<S, C>,
-) -> Result<(DeviceModel, Duration), Error> {
+/// The storage's timing.
+fn flash<S: Storage, C: Clock>(reader: &mut Reader<S, C>) -> Result<DeviceModel, Error> {
     let queue_depth = reader.queue_depth();
-    let (alone, _) = reads(reader, SMALL_READ, 1)?;
-    let (per_request, cpu) = reads(reader, SMALL_READ, 2 * queue_depth)?;
-    let (large, _) = reads(reader, LARGE_READ, 16)?;
+    let alone = reads(reader, SMALL_READ, 1)?;
+    let per_request = reads(reader, SMALL_READ, 2 * queue_depth)?;
+    let large = reads(reader, LARGE_READ, 16)?;
     let bandwidth = LARGE_READ.min(reader.size()) as f64 / large.as_secs_f64();
     let latency = alone.saturating_sub(per_request);
-    Ok((DeviceModel::new(latency, per_request, bandwidth as u64, queue_depth), cpu))
+    Ok(DeviceModel::new(latency, per_request, bandwidth as u64, queue_depth))
 }
 
-/// The time for each scattered read of `bytes`, with `depth` of them outstanding: in all, and
-/// spent other than waiting.
+/// The processor time that a read takes from the arithmetic. It is timed beside products, since
+/// they push the kernel's code out of the caches, and its interrupts and transfers slow them.
+fn cost_of_a_read<S: Storage, C: Clock>(
+    reader: &mut Reader<S, C>,
+    bench: &Bench,
+    workers: &dyn Workers,
+) -> Result<Duration, Error> {
+    let (mut numbers, mut product) = (0.., bench.product(workers, 1)?);
+    let depth = reader.queue_depth();
+    median(|| {
+        let (mut products, mut busy) = (0, Duration::ZERO);
+        let (time, count) = turn_of_reads(reader, (2 * SMALL_READ, depth), &mut numbers, |_| {
+            let before = Instant::now();
+            product()?;
+            (products, busy) = (products + 1, busy + before.elapsed());
+            Ok(())
+        })?;
+        let before = Instant::now();
+        (0..products).try_for_each(|_| product().map(drop))?;
+        let slowed = busy.saturating_sub(before.elapsed()) * workers.count() as u32;
+        Ok((time.saturating_sub(busy) + slowed) / count)
+    })
+}
+
+/// The time for each scattered read of `bytes`, with `depth` of them outstanding.
 fn reads<S: Storage, C: Clock>(
     reader: &mut Reader<S, C>,
     bytes: u64,
     depth: usize,
-) -> Result<(Duration, Duration), Error> {
+) -> Result<Duration, Error> {
     let mut numbers = 0..;
-    median(|| turn_of_reads(reader, (bytes, depth), &mut numbers))
+    median(|| {
+        let (time, count) = turn_of_reads(reader, (bytes, depth), &mut numbers, |reader| {
+            reader.idle();
+            Ok(())
+        })?;
+        Ok(time / count)
+    })
 }
 
+/// Returns how long it took and how many it read. It calls `meanwhile` whenever it would wait.
 fn turn_of_reads<S: Storage, C: Clock>(
     reader: &mut Reader<S, C>,
     (bytes, depth): (u64, usize),
     numbers: &mut RangeFrom<u64>,
-) -> Result<(Duration, Duration), Error> {
+    mut meanwhile: impl FnMut(&mut Reader<S, C>) -> Result<(), Error>,
+) -> Result<(Duration, u32), Error> {
     let (places, size) = ((reader.size() / bytes).max(1), reader.size());
-    let (started, mut idle, mut count) = (Instant::now(), Duration::ZERO, 0u32);
+    let (started, mut count) = (Instant::now(), 0);
     let mut queue = VecDeque::new();
     while started.elapsed() < TURN || !queue.is_empty() {
         while queue.len() < depth && started.elapsed() < TURN {
@@ -106,18 +136,18 @@ fn turn_of_reads<S: Storage, C: Clock>(
             queue.push_back(read);
             (count, numbers.start) = (count + 1, numbers.start + 1);
         }
-        if !reader.pump() {
-            let before = Instant::now();
-            reader.idle();
-            idle += before.elapsed();
+        match reader.pump() {
+            true => {}
+            false if started.elapsed() < 2 * TURN => meanwhile(reader)?,
+            // A simulated clock may move only here.
+            false => reader.idle(),
         }
         while let Some(read) = queue.pop_front_if(|read| reader.status(*read) != Status::Pending) {
             reader.wait(read)?;
             reader.release(read);
         }
     }
-    let (time, count) = (started.elapsed(), count.max(1));
-    Ok((time / count, time.saturating_sub(idle) / count))
+    Ok((started.elapsed(), count.max(1)))
 }
 
 /// Visits `0..places` in an order without neighbours.
@@ -150,10 +180,19 @@ impl Bench {
 
     /// Bytes a second of dense products with `tokens` tokens.
     fn products(&self, workers: &dyn Workers, tokens: usize) -> Result<f64, Error> {
+        rate(self.product(workers, tokens)?)
+    }
+
+    /// Multiplies by the next matrix each time that it is called, and returns its bytes.
+    fn product(
+        &self,
+        workers: &dyn Workers,
+        tokens: usize,
+    ) -> Result<impl FnMut() -> Result<usize, Error>, Error> {
         let (row, x) = (self.format.row(), self.input(tokens)?);
         let mut out = vec![0.0; tokens * WIDTH];
         let mut matrices = self.weights.chunks_exact(WIDTH * row.bytes()).cycle();
-        rate(|| {
+        Ok(move || {
             let matrix = Matrix::new(row, matrices.next().unwrap_or_default())?;
             matmul(workers, self.kernels, x, &mut [(matrix, &mut out)])?;
             Ok(matrix.bytes().len())
