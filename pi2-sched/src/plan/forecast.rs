@@ -15,6 +15,8 @@ const FIRING: f64 = 0.8;
 const FORESIGHT: f64 = 0.85;
 /// Checking a bundle that has landed and finding it a slot cost about this many passes over it.
 const HANDLING: f64 = 3.0;
+/// The share of the reads' cost that only the leader can pay. The rest slows every worker.
+const LEADING: f64 = 0.5;
 /// A prefetch runs about this share of the predictor.
 const GUESSING: f64 = 0.6;
 
@@ -108,11 +110,11 @@ impl Forecast {
         // The device rests while a layer's first batch is queued, and its last one taken in.
         let ends = submitting * (2.0 * BATCH as f64 * profile.layers / reads).min(1.0);
         let (ffn, overlapped) = if lookahead {
-            let ffn = (submitting - dense).max(compute + submitting / cores);
+            let ffn = (LEADING * submitting - dense).max(compute + submitting / cores);
             let foreseen = FORESIGHT * f64::from(COVERED) * reading;
             (ffn, ffn - ends + foreseen.min(dense + predict))
         } else {
-            let ffn = submitting.max(compute + submitting / cores);
+            let ffn = (LEADING * submitting).max(compute + submitting / cores);
             (ffn, ffn - ends)
         };
         let seconds = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);

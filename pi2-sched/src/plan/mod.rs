@@ -33,7 +33,7 @@ pub use profile::Profile;
 use crate::{Config, Error, Footprint};
 
 /// Something more elaborate is chosen only if it is expected to be this much faster.
-const WORTHWHILE: f64 = 1.05;
+const WORTHWHILE: f64 = 1.03;
 /// The deepest queue that is chosen. With half of it, a step of many reads is a tenth slower.
 const QUEUE_DEPTH: usize = 256;
 
