@@ -93,6 +93,12 @@ impl Extents {
         }
         Ok(all)
     }
+
+    /// With room for reads that are merged across `gap`, if that is wider.
+    pub fn widened(self, gap: u32) -> Self {
+        let more = SHARED_CLUSTER as u64 * u64::from(gap.saturating_sub(self.merge_gap));
+        Self { merge_gap: gap.max(self.merge_gap), buffers: self.buffers + more, ..self }
+    }
 }
 
 /// The slots of each cache segment.

@@ -51,6 +51,8 @@ struct Traffic {
     misses: f64,
     /// Runs of misses that lie near enough to be one read.
     runs: f64,
+    /// Bundles that are read only because they lie inside a run.
+    bridged: f64,
 }
 
 impl Forecast {
@@ -87,7 +89,8 @@ impl Forecast {
         let compute = compute * (1.0 - plan.accelerator_share);
 
         let slack = profile.extents.alignment as f64 / 2.0;
-        let (mut reads, mut bytes) = (traffic.runs, traffic.misses * bundle + traffic.runs * slack);
+        let mut reads = traffic.runs;
+        let mut bytes = traffic.misses * bundle + traffic.bridged * profile.stride + reads * slack;
         let mut round_trips = if traffic.misses > 0.0 { profile.layers } else { 0.0 };
         // A prefetch reads whole bundles.
         if let Some(head) = profile.head.filter(|_| plan.two_phase() && !plan.lookahead) {
@@ -136,8 +139,9 @@ impl Traffic {
         let cached = plan.footprint.cache_bytes() as f64 / plan.footprint.ffn_bytes() as f64;
         let all: f64 = profile.bins.iter().map(|bin| bin.neurons).sum();
         let mut room = if cached < 1.0 { cached * all } else { f64::INFINITY };
+        let bundle = profile.extents.bundle_bytes as f64;
         // How many of the bundles before a miss would join its read, had they missed too.
-        let reach = 1 + (f64::from(plan.merge_gap()) / profile.stride) as usize;
+        let reach = ((f64::from(plan.merge_gap()) + bundle) / profile.stride) as usize;
         let mut it = Self::default();
         for bin in profile.bins.iter().filter(|bin| bin.neurons > 0.0) {
             let chance = any(bin.needed / bin.neurons, tokens);
@@ -146,7 +150,13 @@ impl Traffic {
             it.selected += bin.needed * tokens as f64;
             it.touched += bin.neurons * chance;
             it.misses += misses;
-            it.runs += misses * (1.0 - any(chance, reach)).max(1.0 / CLUSTER as f64);
+            // Neighbours are of one expert, which is known to be in use.
+            let chance = (chance / any(profile.predictor_usage, tokens)).min(1.0);
+            let joins = any(chance, reach);
+            it.runs += misses * (1.0 - joins).max(1.0 / CLUSTER as f64);
+            // The gap before a miss is geometric. This is its mean, with zero for those out of reach.
+            let gap = joins / chance.max(f64::MIN_POSITIVE) - joins - reach as f64 * (1.0 - joins);
+            it.bridged += misses * gap.max(0.0);
         }
         it
     }

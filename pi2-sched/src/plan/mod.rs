@@ -36,6 +36,8 @@ use crate::{Config, Error, Footprint};
 const WORTHWHILE: f64 = 1.03;
 /// The deepest queue that is chosen. With half of it, a step of many reads is a tenth slower.
 const QUEUE_DEPTH: usize = 256;
+/// Gaps that span whole bundles, for a device that runs out of requests before bandwidth.
+const WIDE_GAPS: [u32; 3] = [16 << 10, 32 << 10, 64 << 10];
 
 /// What the caller has decided. The planner chooses the rest.
 #[derive(Clone, Copy, Debug)]
@@ -86,17 +88,28 @@ impl Plan {
     pub fn new(device: &Device, profile: &Profile, limits: &Limits) -> Result<Self, Error> {
         device.check()?;
         let (given, extents) = (limits.config, profile.extents);
-        if given.predictors != extents.predictors || given.merge_gap > Some(extents.merge_gap) {
+        if given.predictors != extents.predictors {
             return Err(Error::Invalid(
-                "a profile must be made with the predictors and merge gap that are planned for",
+                "a profile must be made with the predictors that are planned for",
             ));
         }
         // Bytes cost less than a request for as long as they take no more of the channel.
         let free_bytes = device.flash.per_request.as_secs_f64() * device.flash.bandwidth as f64;
         let merge_gap = given.merge_gap.unwrap_or((free_bytes as u32).min(extents.merge_gap));
         let queue_depth = given.queue_depth.unwrap_or(device.flash.queue_depth.min(QUEUE_DEPTH));
-        let config = given.merge_gap(merge_gap).queue_depth(queue_depth);
-        let footprint = Footprint::new(extents, &config)?;
+        let with_gap = |gap| {
+            let config = given.merge_gap(gap).queue_depth(queue_depth);
+            Self::fastest(device, profile, &Limits { config, ..*limits })
+        };
+        // A wide gap needs larger buffers, which the budget may not hold.
+        let wide = WIDE_GAPS.into_iter().filter(|_| given.merge_gap.is_none());
+        Ok(wide.flat_map(with_gap).fold(with_gap(merge_gap)?, Self::or))
+    }
+
+    /// The fastest with the merge gap and the queue of `limits`.
+    fn fastest(device: &Device, profile: &Profile, limits: &Limits) -> Result<Self, Error> {
+        let config = limits.config;
+        let footprint = Footprint::new(profile.extents.widened(config.gap() as u32), &config)?;
         footprint.require_budget()?;
 
         let evaluate = |threads, two_phase, lookahead| {
@@ -113,19 +126,21 @@ impl Plan {
         };
         let threads = either(limits.threads, [device.big_cores, device.cores()]);
         let mut best =
-            evaluate(threads[0], given.two_phase == Some(true), limits.lookahead == Some(true));
+            evaluate(threads[0], config.two_phase == Some(true), limits.lookahead == Some(true));
         for threads in threads {
             for lookahead in either(limits.lookahead, [false, true]) {
-                for two_phase in either(given.two_phase, [false, true]) {
-                    let plan = evaluate(threads, two_phase, lookahead);
-                    let rates = [plan, best].map(|plan| plan.forecast.tokens_per_second());
-                    if rates[0] > WORTHWHILE * rates[1] {
-                        best = plan;
-                    }
+                for two_phase in either(config.two_phase, [false, true]) {
+                    best = best.or(evaluate(threads, two_phase, lookahead));
                 }
             }
         }
         Ok(best)
+    }
+
+    /// This plan, unless a more `elaborate` one is worth it.
+    fn or(self, elaborate: Self) -> Self {
+        let [rate, other] = [self, elaborate].map(|plan| plan.forecast.tokens_per_second());
+        if other > WORTHWHILE * rate { elaborate } else { self }
     }
 
     /// Its choice of [`Config::two_phase`].

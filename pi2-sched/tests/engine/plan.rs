@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pi2_sched::io::DeviceModel;
 use pi2_sched::plan::{Device, Limits, Plan, Profile};
-use pi2_sched::{Config, Error, Event, Inline, LayerId, Path, Selection, Stage};
+use pi2_sched::{Config, Error, Event, Inline, LayerId, Path, Selection, Stage, Stats};
 
 use crate::model::{DENSE, LAYERS, Model, Random, SPARSE};
 
@@ -20,6 +20,23 @@ fn cache(share: f64) -> Limits {
 
 fn phone(flash: DeviceModel) -> Device {
     Device::new(4, 40e9, flash)
+}
+
+const TOKENS: usize = 20;
+
+/// Runs tokens whose neurons are drawn at the profile's rates.
+fn drawn_tokens(model: &Model, plan: &Plan) -> Stats {
+    let (mut engine, mut random) = (model.engine(plan.config), Random(3));
+    for turn in 0..TOKENS * LAYERS {
+        let batch = model.batch(turn % LAYERS, 1, 1);
+        let shares = model.profile(batch.layer).into_iter().zip(0..);
+        let drawn = shares.filter(|(share, _)| (random.below(1000) as f32) < 1000.0 * share);
+        let neurons: Vec<u32> = drawn.map(|it| it.1).collect();
+        batch
+            .run(&mut engine, batch.call().select(Selection::Given(&[&neurons])), &Inline)
+            .unwrap();
+    }
+    engine.stats()
 }
 
 /// The clock is simulated, so this times the device's model and not the machine.
@@ -51,18 +68,26 @@ fn the_hit_rate_follows_the_profile() {
     let model = Model::new(SPARSE);
     let limits = Limits::new(Config::default().cache_share(0.4).hot_share(1.0));
     let plan = plan(&model, &phone(DeviceModel::UFS_4_0), limits).unwrap();
-    let (mut engine, mut random) = (model.engine(plan.config), Random(3));
-    for turn in 0..40 {
-        let batch = model.batch(turn % LAYERS, 1, 1);
-        let shares = model.profile(batch.layer).into_iter().zip(0..);
-        let drawn = shares.filter(|(share, _)| (random.below(1000) as f32) < 1000.0 * share);
-        let neurons: Vec<u32> = drawn.map(|it| it.1).collect();
-        batch
-            .run(&mut engine, batch.call().select(Selection::Given(&[&neurons])), &Inline)
-            .unwrap();
-    }
-    let (forecast, measured) = (plan.forecast.hit_rate, engine.stats().hit_rate());
+    let (forecast, measured) = (plan.forecast.hit_rate, drawn_tokens(&model, &plan).hit_rate());
     assert!(measured > 0.5 && (forecast - measured).abs() < 0.03, "{forecast} {measured}");
+}
+
+#[test]
+fn a_wider_gap_trades_reads_for_bytes_as_forecast() {
+    let model = Model::new(SPARSE);
+    let [narrow, wide] = [0, 32 << 10].map(|gap| {
+        let config = Config::default().cache_bytes(0).two_phase(false).merge_gap(gap);
+        let mut limits = Limits::new(config);
+        limits.lookahead = Some(false);
+        let plan = plan(&model, &phone(DeviceModel::EMMC), limits).unwrap();
+        let (stats, forecast) = (drawn_tokens(&model, &plan), plan.forecast);
+        let ratios =
+            [forecast.reads / stats.reads as f64, forecast.flash_bytes / stats.flash_bytes as f64]
+                .map(|ratio| ratio * TOKENS as f64);
+        assert!(ratios.iter().all(|ratio| (0.7..1.4).contains(ratio)), "{gap}: {ratios:?}");
+        stats
+    });
+    assert!(wide.reads < narrow.reads && wide.flash_bytes > narrow.flash_bytes);
 }
 
 #[test]
@@ -72,7 +97,7 @@ fn choices_follow_the_device() {
     let on_narrow = plan(&model, &phone(narrow), cache(0.1)).unwrap();
     let on_emmc = plan(&model, &phone(DeviceModel::EMMC), cache(0.1)).unwrap();
     assert_eq!((on_narrow.two_phase(), on_narrow.merge_gap()), (true, 0));
-    assert_eq!((on_emmc.two_phase(), on_emmc.merge_gap()), (false, 4096));
+    assert_eq!((on_emmc.two_phase(), on_emmc.merge_gap()), (false, 16 << 10));
 
     let resident = plan(&model, &phone(narrow), cache(1.0)).unwrap();
     assert_eq!((resident.lookahead, resident.forecast.reads), (false, 0.0));
@@ -102,12 +127,8 @@ fn what_the_caller_fixed_stays_and_the_impossible_is_named() {
         assert!(plan(&model, &device, tiny(memory)).unwrap().footprint.total_bytes() <= memory);
     }
     let profile = Profile::of(&mut model.pack(0), &Config::default()).unwrap();
-    for other in [Config::default().merge_gap(1 << 20), Config::default().predictors(false)] {
-        assert!(matches!(
-            Plan::new(&device, &profile, &Limits::new(other)),
-            Err(Error::Invalid(_))
-        ));
-    }
+    let other = Limits::new(Config::default().predictors(false));
+    assert!(matches!(Plan::new(&device, &profile, &other), Err(Error::Invalid(_))));
     device.memory_rate = f64::NAN;
     assert!(matches!(plan(&model, &device, cache(1.0)), Err(Error::Invalid(_))));
 }
