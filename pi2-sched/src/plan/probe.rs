@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::RangeFrom;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use pi2_io::{Clock, DeviceModel, Priority, Reader, Region, Status, Storage};
 use pi2_kernels::{
@@ -84,7 +84,7 @@ fn cost_of_a_read<S: Storage, C: Clock>(
     bench: &Bench,
     workers: &dyn Workers,
 ) -> Result<Duration, Error> {
-    let (mut numbers, mut product) = (0.., bench.product(workers, 1)?);
+    let (mut numbers, mut product) = (fresh_numbers(), bench.product(workers, 1)?);
     let depth = reader.queue_depth();
     median(|| {
         let (mut products, mut busy) = (0, Duration::ZERO);
@@ -107,7 +107,7 @@ fn reads<S: Storage, C: Clock>(
     bytes: u64,
     depth: usize,
 ) -> Result<Duration, Error> {
-    let mut numbers = 0..;
+    let mut numbers = fresh_numbers();
     median(|| {
         let (time, count) = turn_of_reads(reader, (bytes, depth), &mut numbers, |reader| {
             reader.idle();
@@ -148,6 +148,11 @@ fn turn_of_reads<S: Storage, C: Clock>(
         }
     }
     Ok((started.elapsed(), count.max(1)))
+}
+
+/// Turns for [`scatter`] that no earlier probe has left in the device's own cache.
+fn fresh_numbers() -> RangeFrom<u64> {
+    UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64)..
 }
 
 /// Visits `0..places` in an order without neighbours.
