@@ -4,8 +4,10 @@ use core::ops::Range;
 
 use pi2_io::{Clock, Priority, ReadId, Reader, Storage};
 
-use crate::arena::Arena;
-use crate::{Error, LayerId, Path};
+use crate::error::Error;
+use crate::ffn::Path;
+use crate::id::LayerId;
+use crate::memory::Arena;
 
 /// How often a read is repeated when its checksum fails.
 const REREADS: u8 = 3;

@@ -1,7 +1,7 @@
 use core::fmt;
 
-use crate::accelerator::Fault;
-use crate::{BankId, LayerId};
+use crate::accel::device::Fault;
+use crate::id::{BankId, LayerId};
 
 /// Why a call failed. The engine stays usable, and the call's output holds nothing meaningful.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,8 @@ use pi2_cache::Segment;
 use pi2_io::{Clock, Region, Storage};
 
 use super::Cache;
-use crate::{Engine, Error};
+use crate::engine::Engine;
+use crate::error::Error;
 
 /// Resizes an engine's cache from any thread, also in the middle of a call: the answer to
 /// `onTrimMemory`. It changes no result. Get one from [`Engine::cache_control`].

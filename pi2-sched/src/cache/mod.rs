@@ -10,10 +10,10 @@ pub use elastic::CacheControl;
 pub(crate) use elastic::Memory;
 use pi2_cache::{Pinned, Segment, Shape};
 
-use crate::arena::Arena;
-use crate::error::TOO_LARGE;
-use crate::model::{Bank, CLUSTER};
-use crate::{Error, Footprint};
+use crate::error::{Error, TOO_LARGE};
+use crate::ffn::model::{Bank, CLUSTER};
+use crate::memory::Arena;
+use crate::plan::Footprint;
 
 /// The memory of a [`Cache`], before its segments are set up.
 pub(crate) struct Room {

@@ -6,10 +6,10 @@ use pi2_cache::Ticket;
 use pi2_io::{Clock, Pack, Priority, Reader, Storage};
 
 use super::Cache;
-use crate::Error;
 use crate::ahead::{Ahead, Landed, Retries};
-use crate::model::{Bank, CLUSTER};
-use crate::prefill::pieces;
+use crate::error::Error;
+use crate::ffn::model::{Bank, CLUSTER};
+use crate::ffn::prefill::pieces;
 
 /// The hot segment is filled in this many passes over the pack, the hottest clusters first, so
 /// that shrinking it gives up the coldest.

@@ -4,7 +4,8 @@
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, s};
 
-use crate::{Error, Inline, Workers, for_each};
+use crate::error::Error;
+use crate::workers::{Inline, Workers, for_each};
 
 pub(super) type Mat = Array2<f32>;
 pub(super) type MatRef<'a> = ArrayView2<'a, f32>;

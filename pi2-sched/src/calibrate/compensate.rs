@@ -16,8 +16,8 @@ use super::algebra::{
     zeros,
 };
 use super::search::{Feedback, search};
-use crate::workers::try_for_each;
-use crate::{Error, Inline, Workers};
+use crate::error::Error;
+use crate::workers::{Inline, Workers, try_for_each};
 
 /// The most inputs whose correlations are modelled together, which bounds time and memory.
 const GROUP: usize = 1536;

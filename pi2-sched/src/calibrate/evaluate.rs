@@ -7,10 +7,10 @@ use pi2_kernels::{Activation, BundleFormat, Input, InputGroup, Matrix, Neuron, R
 
 use super::Calibrator;
 use super::algebra::{columns, columns_mut, multiply};
-use crate::error::expect;
-use crate::predictor::{Scratch, cutoff};
-use crate::workers::try_for_each;
-use crate::{Bank, Error, Inline, Predictor, Weights, for_each, matmul};
+use crate::error::{Error, expect};
+use crate::pack::predictor::{Scratch, cutoff};
+use crate::pack::{Bank, Predictor, Weights};
+use crate::workers::{Inline, for_each, matmul, try_for_each};
 
 /// Tokens or rows in one task of the quantised kernels.
 const RUN: usize = 64;

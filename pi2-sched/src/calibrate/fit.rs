@@ -9,7 +9,8 @@ use super::Calibrator;
 use super::algebra::{Cholesky, columns, gram, median, principal_axes, product, tabulate, zeros};
 use super::compensate::{Blocks, Compensator};
 use super::evaluate::{Front, Rows, runs};
-use crate::{Error, Predictor};
+use crate::error::Error;
+use crate::pack::Predictor;
 
 /// Samples on which each neuron's error is measured.
 const PROBES: usize = 512;

@@ -37,8 +37,9 @@ pub use samples::Samples;
 use self::algebra::{all_finite, columns, relative_error};
 use self::compensate::{Blocks, Compensator};
 use self::evaluate::Front;
-use crate::error::expect;
-use crate::{Bank, BankInfo, Error, Quality, Weights, Workers};
+use crate::error::{Error, expect};
+use crate::pack::{Bank, BankInfo, Quality, Weights};
+use crate::workers::Workers;
 
 /// Calibration's settings, and the workers that it runs on.
 #[derive(Clone, Copy)]

@@ -1,8 +1,8 @@
 //! Where each neuron lies on flash.
 
 use super::algebra::{ascending, vectorized};
-use crate::model::CLUSTER;
-use crate::{Workers, for_each};
+use crate::pack::schema::CLUSTER;
+use crate::workers::{Workers, for_each};
 
 /// The most neurons among which neighbours are sought, since that takes quadratic time.
 const LARGEST_BAND: usize = 4096;

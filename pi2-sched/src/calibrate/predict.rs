@@ -7,8 +7,9 @@ use super::evaluate::{Front, gather, runs};
 use super::fit::{Centered, Fitter};
 use super::order::Trace;
 use super::{Calibrator, Samples};
-use crate::predictor::cutoff;
-use crate::{Bank, Error, Predictor};
+use crate::error::Error;
+use crate::pack::predictor::cutoff;
+use crate::pack::{Bank, Predictor};
 
 /// A threshold is never lower than this recall needs.
 const AMPLE_RECALL: f32 = 0.999;

@@ -1,8 +1,7 @@
 //! What a matrix or an FFN was given, and what it should give.
 
 use super::algebra::all_finite;
-use crate::Error;
-use crate::error::expect;
+use crate::error::{Error, expect};
 
 /// Inputs that a matrix or an FFN saw on typical text, one token after another.
 ///

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use pi2_io::DeviceModel;
 
-use crate::Error;
+use crate::error::Error;
 
 /// The speeds that a plan depends on: [measured](Self::probe), or written for a device that is not
 /// at hand by changing the fields of [`Device::new`].

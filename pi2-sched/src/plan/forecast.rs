@@ -6,8 +6,8 @@
 use core::time::Duration;
 
 use super::{Device, Plan, Profile};
-use crate::decode::{BATCH, COVERED};
-use crate::model::CLUSTER;
+use crate::ffn::decode::{BATCH, COVERED};
+use crate::ffn::model::CLUSTER;
 
 /// The share of a sparse FFN's selected neurons whose gate fires: the paper's figure.
 const FIRING: f64 = 0.8;

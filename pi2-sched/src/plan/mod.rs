@@ -20,17 +20,21 @@
 //! # Ok::<(), pi2_sched::Error>(())
 //! ```
 
+pub(crate) mod config;
 mod device;
+pub(crate) mod footprint;
 mod forecast;
 #[cfg(feature = "std")]
 mod probe;
 mod profile;
 
+pub(crate) use config::Config;
 pub use device::Device;
+pub(crate) use footprint::Footprint;
 pub use forecast::Forecast;
 pub use profile::Profile;
 
-use crate::{Config, Error, Footprint};
+use crate::error::Error;
 
 /// Something more elaborate is chosen only if it is expected to be this much faster.
 const WORTHWHILE: f64 = 1.03;

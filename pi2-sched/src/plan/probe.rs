@@ -10,9 +10,9 @@ use pi2_kernels::{
 };
 
 use super::{Device, QUEUE_DEPTH};
-use crate::model::CLUSTER;
-use crate::workers::{Cores, try_for_each};
-use crate::{Error, Pool, Workers, matmul};
+use crate::error::Error;
+use crate::pack::schema::CLUSTER;
+use crate::workers::{Cores, Pool, Workers, matmul, try_for_each};
 
 const WIDTH: usize = 4096;
 /// Several times any processor's cache.

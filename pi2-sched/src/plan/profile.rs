@@ -2,9 +2,12 @@
 
 use pi2_io::{Clock, Pack, Storage};
 
-use crate::footprint::Extents;
-use crate::model::{self, unprofiled_share};
-use crate::{BankId, Config, Error, schema};
+use crate::error::Error;
+use crate::ffn::model::{self, unprofiled_share};
+use crate::id::BankId;
+use crate::pack::schema;
+use crate::plan::Config;
+use crate::plan::footprint::Extents;
 
 /// Four to each halving of the chance that a token needs a neuron.
 const BINS: usize = 64;

@@ -4,6 +4,7 @@
 mod cores;
 mod errand;
 mod lock;
+pub(crate) mod matmul;
 #[cfg(feature = "std")]
 mod pool;
 
@@ -11,6 +12,7 @@ mod pool;
 pub(crate) use cores::Cores;
 pub(crate) use errand::Errand;
 pub(crate) use lock::Lock;
+pub use matmul::matmul;
 #[cfg(feature = "std")]
 pub use pool::Pool;
 

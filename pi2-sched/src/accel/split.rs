@@ -1,0 +1,110 @@
+//! Hybrid decode: each bank's first neurons on the device, while the CPU runs the other clusters.
+
+use core::task::Poll;
+use core::time::Duration;
+
+use pi2_io::{Clock, Storage};
+
+use super::Layer;
+use super::balance::{Balance, STEPS};
+use super::link::Link;
+use crate::accel::device::{Part, Slot, Work};
+use crate::error::Error;
+use crate::ffn::decode::{Decode, GROUP};
+use crate::ffn::job::{Io, Job};
+use crate::ffn::model::{Bank, CLUSTER};
+use crate::id::BankId;
+
+/// Batches of up to 1, 2, 4 and 8 tokens each have a split of their own.
+const SIZES: usize = GROUP.ilog2() as usize + 1;
+
+pub(super) struct Split {
+    /// `None` if the share is fixed, so that the device takes all that it holds.
+    balances: Option<[Balance; SIZES]>,
+    /// The first token of the group in hand.
+    first: usize,
+    /// When its work was handed out, and when the CPU had finished its part.
+    started: Option<Duration>,
+    finished: Option<Duration>,
+}
+
+impl Split {
+    pub fn new(link: &Link, banks: &[Bank], share: Option<f32>) -> Self {
+        let total = |of: fn(&Bank) -> usize| banks.iter().map(|it| of(it) as f32).sum::<f32>();
+        let reach = total(|bank| bank.held) / total(|bank| bank.info.neurons);
+        let layers = banks.last().map_or(0, |bank| bank.info.layer.0 + 1);
+        let balance = |size: usize| Balance::new(link.device.speed(1 << size), reach, layers);
+        let balances = share.is_none().then(|| core::array::from_fn(balance));
+        Self { balances, first: 0, started: None, finished: None }
+    }
+
+    pub fn reset(&mut self) {
+        (self.first, self.started, self.finished) = (0, None, None);
+    }
+
+    pub fn poll<S: Storage + Send, C: Clock + Send>(
+        &mut self,
+        link: &mut Link,
+        layer: Layer,
+        job: &Job,
+        io: &mut Io<S, C>,
+        decode: &mut Decode,
+        out: &mut [f32],
+    ) -> Result<Poll<()>, Error> {
+        while self.first < job.tokens {
+            let tokens = self.first..job.tokens.min(self.first + GROUP);
+            let size = tokens.len().next_power_of_two().ilog2() as usize;
+            let balance = self.balances.as_mut().map(|balances| &mut balances[size]);
+            if self.started.is_none() {
+                let steps = balance.as_ref().map_or(STEPS, |it| it.steps());
+                let (mut sent, mut bundles) = (0, 0);
+                decode.select(job, io, &mut |expert, picks| {
+                    let bank = &job.banks[expert];
+                    let clusters = (bank.held.div_ceil(CLUSTER) * steps).div_ceil(STEPS);
+                    let neurons = bank.held.min(clusters * CLUSTER);
+                    let picks = &picks[..picks.partition_point(|pick| pick.neuron() < neurons)];
+                    let work = Work {
+                        slot: Slot::Bank(BankId((layer.first + expert) as u32)),
+                        format: bank.info.format,
+                        neurons,
+                        input: layer.input,
+                        routing: job.routing,
+                        part: Part { expert, tokens: tokens.clone() },
+                        picks: Some(picks),
+                    };
+                    if picks.is_empty()
+                        || link.is_full()
+                        || work.tokens() > link.limits.decode_batch
+                    {
+                        return Ok(0);
+                    }
+                    link.submit(&work)?;
+                    sent += picks.iter().map(|pick| u64::from(pick.tokens())).sum::<u64>();
+                    bundles += picks.len() as u64;
+                    Ok(picks.len())
+                })?;
+                io.stats.accelerated += sent;
+                io.stats.hits += bundles;
+                self.started = Some(io.reader.now());
+            }
+
+            // The CPU's sum always comes first, so a fixed share gives the same bits every time.
+            let waiting = self.finished.is_some();
+            if !waiting && decode.poll(&Job { tokens: tokens.end, ..*job }, io, out)?.is_pending() {
+                return Ok(Poll::Pending);
+            }
+            let now = io.reader.now();
+            let finished = *self.finished.get_or_insert(now);
+            if link.collect(job, now, out)?.is_pending() {
+                return Ok(Poll::Pending);
+            }
+            let waited = now.saturating_sub(finished);
+            io.stats.accelerator_wait += waited;
+            if let Some((balance, started)) = balance.zip(self.started) {
+                balance.record(finished.saturating_sub(started), waited);
+            }
+            (self.first, self.started, self.finished) = (tokens.end, None, None);
+        }
+        Ok(Poll::Ready(()))
+    }
+}

@@ -1,0 +1,337 @@
+//! A call from start to end: checking it, choosing its path, and clearing up.
+
+use core::ops::Range;
+use core::task::Poll;
+use core::time::Duration;
+
+use pi2_io::{Clock, Storage};
+use pi2_kernels::InputGroup;
+
+use crate::accel::{Layer, Offload};
+use crate::engine::Engine;
+use crate::error::{Error, expect};
+use crate::ffn::decode::Decode;
+use crate::ffn::job::{Io, Job};
+use crate::ffn::model::SMALLEST_PREFILL;
+use crate::ffn::prefill::Prefill;
+use crate::ffn::{Call, Path, Selection, Stage};
+use crate::id::LayerId;
+use crate::workers::{Errand, Workers, try_for_each};
+
+/// A call that has been checked against the pack.
+struct Checked<'a> {
+    call: Call<'a>,
+    banks: Range<usize>,
+    width: usize,
+    tokens: usize,
+}
+
+/// A call in progress, from [`Engine::start`]. Dropping it cancels the call.
+#[must_use = "nothing is computed until it is polled"]
+pub struct Run<'a, S: Storage, C: Clock> {
+    engine: &'a mut Engine<S, C>,
+    checked: Checked<'a>,
+    out: &'a mut [f32],
+    path: Path,
+    started: Duration,
+    begun: bool,
+    outcome: Option<Result<(), Error>>,
+}
+
+impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
+    /// Computes `call` into `out`, which is as long as its input. While every remaining neuron
+    /// waits for a read, it sleeps in the storage's [`idle`](Storage::idle) hook.
+    ///
+    /// # Errors
+    /// As [`start`](Self::start) and [`Run::poll`].
+    pub fn run(&mut self, call: Call, out: &mut [f32], workers: &dyn Workers) -> Result<(), Error> {
+        let mut run = self.start(call, out)?;
+        loop {
+            match run.poll(workers) {
+                Poll::Ready(outcome) => return outcome,
+                Poll::Pending => run.idle(),
+            }
+        }
+    }
+
+    /// Checks `call` and returns it to be polled, for a loop that has other things to do.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchLayer`], [`Error::Batch`], [`Error::Route`], [`Error::Kernels`] for lengths
+    /// that disagree, or [`Error::Invalid`]. [`Error::Io`] if a cache that has been regrown cannot
+    /// be filled, which is the only time that this waits.
+    pub fn start<'a>(
+        &'a mut self,
+        call: Call<'a>,
+        out: &'a mut [f32],
+    ) -> Result<Run<'a, S, C>, Error> {
+        let checked = self.check(call)?;
+        expect("length of the output", call.input.len(), out.len())?;
+        let path = self.choose_path(&checked)?;
+        #[cfg(feature = "std")]
+        self.settle()?;
+        let started = self.pack.reader().now();
+        Ok(Run { engine: self, checked, out, path, started, begun: false, outcome: None })
+    }
+
+    /// Starts reading what `call` would miss on the decode path, behind all other reads. Give it a
+    /// guess at the next call's input, or its routes once they are known. It replaces any earlier
+    /// prefetch, is dropped by a call to another layer, and never changes a result. To save part
+    /// of a predictor's work, it passes over the rarest neurons, which give a small part of the misses.
+    ///
+    /// # Errors
+    /// As [`start`](Self::start). A read that fails is reported by the call that needs it.
+    pub fn prefetch(&mut self, call: Call, workers: &dyn Workers) -> Result<(), Error> {
+        self.prefetch_during(call, workers, |_| ())
+    }
+
+    /// [`prefetch`](Self::prefetch), with `work` of your own such as attention's products. One of
+    /// the workers that it is given submits the reads while the others start on its first broadcast.
+    ///
+    /// # Errors
+    /// As [`start`](Self::start), in which case `work` has not run.
+    pub fn prefetch_during<R>(
+        &mut self,
+        call: Call,
+        workers: &dyn Workers,
+        work: impl FnOnce(&dyn Workers) -> R,
+    ) -> Result<R, Error> {
+        self.queue_prefetch(call, workers)?;
+        let reader = self.pack.reader_mut();
+        let result = if workers.count() > 1 {
+            work(&Errand::new(workers, || _ = reader.pump()))
+        } else {
+            reader.pump();
+            work(workers)
+        };
+        self.pump();
+        Ok(result)
+    }
+
+    fn queue_prefetch(&mut self, call: Call, workers: &dyn Workers) -> Result<(), Error> {
+        let checked = self.check(call)?;
+        self.scratch.ahead.clear(self.pack.reader_mut());
+        self.scratch.ahead.purpose = Some((call.layer, Path::Decode));
+        if self.model.banks[checked.banks.clone()].iter().all(|bank| bank.hot == bank.info.neurons)
+        {
+            return Ok(());
+        }
+        let started = self.pack.reader().now();
+        self.quantize(&checked, workers)?;
+        self.with_job(&checked, workers, |job, io, _, decode, _| {
+            decode.prefetch(job, io).inspect(|()| io.record(Stage::Prefetch, started))
+        })
+    }
+
+    /// Keeps reads that were started ahead of need flowing, without waiting. Calling it now and
+    /// then during long work between layers helps when more are queued than the device takes.
+    pub fn pump(&mut self) {
+        self.pack.reader_mut().pump();
+    }
+}
+
+impl<S: Storage, C: Clock> Engine<S, C> {
+    fn check<'a>(&mut self, call: Call<'a>) -> Result<Checked<'a>, Error> {
+        // The last call's `Run` may have been leaked.
+        if self.running {
+            self.abandon();
+        }
+        let banks = self.model.layer(call.layer);
+        let first =
+            self.model.banks[banks.clone()].first().ok_or(Error::NoSuchLayer(call.layer))?;
+        let width = first.info.format.row().width();
+        let (tokens, limit) = (call.input.len().div_ceil(width), self.footprint.config.max_batch);
+        expect("length of an input of whole tokens", tokens * width, call.input.len())?;
+        if tokens > limit {
+            return Err(Error::Batch { tokens, limit });
+        }
+        self.scratch.routes.fill(call.routes, banks.len(), tokens)?;
+        match call.selection {
+            Selection::PredictedFrom(x) => {
+                expect("length of the predictor's input", call.input.len(), x.len())?
+            }
+            Selection::Given(lists) => {
+                expect(
+                    "lists in the selection",
+                    call.routes.map_or(tokens, <[_]>::len),
+                    lists.len(),
+                )?;
+            }
+            Selection::Predicted | Selection::All => {}
+        }
+        Ok(Checked { call, banks, width, tokens })
+    }
+
+    /// Depends on the pack and the call alone, since the paths round differently.
+    fn choose_path(&self, Checked { call, banks, tokens, .. }: &Checked) -> Result<Path, Error> {
+        let bank = &self.model.banks[banks.start];
+        let prefill_from = match (call.selection, call.path) {
+            (Selection::Given(_), Some(Path::Prefill)) => {
+                return Err(Error::Invalid(
+                    "the prefill path computes every neuron, so it takes no selection",
+                ));
+            }
+            (Selection::Given(_), _) => return Ok(Path::Decode),
+            (_, Some(path)) => return Ok(path),
+            (Selection::All, _) => SMALLEST_PREFILL,
+            _ if bank.info.predictor.is_none() => SMALLEST_PREFILL,
+            _ => bank.prefill_from,
+        };
+        let routing = self.scratch.routes.routing(call.routes, *tokens);
+        let used = (0..banks.len()).filter(|&expert| routing.is_used(expert)).count();
+        Ok(if routing.len() >= prefill_from * used.max(1) { Path::Prefill } else { Path::Decode })
+    }
+
+    fn quantize(&mut self, checked: &Checked, workers: &dyn Workers) -> Result<(), Error> {
+        const TOKENS: usize = 16;
+        let (kernels, width) = (self.kernels(), checked.width);
+        let groups = self.scratch.input.chunks_mut(InputGroup::needed(TOKENS, width));
+        let parts = checked.call.input.chunks(TOKENS * width).zip(groups);
+        Ok(try_for_each(workers, parts, |(x, groups)| {
+            kernels.quantize(x, width, groups).map(drop)
+        })?)
+    }
+
+    fn with_job<R>(
+        &mut self,
+        &Checked { call, ref banks, width, tokens }: &Checked,
+        workers: &dyn Workers,
+        action: impl FnOnce(&Job, &mut Io<S, C>, &mut Prefill, &mut Decode, &mut Offload) -> R,
+    ) -> R {
+        let scratch = &mut self.scratch;
+        let job = Job {
+            config: &self.footprint.config,
+            workers,
+            cache: &self.cache,
+            banks: &self.model.banks[banks.clone()],
+            following: &self.model.banks[self.model.layer(LayerId(call.layer.0 + 1))],
+            routing: scratch.routes.routing(call.routes, tokens),
+            selection: call.selection,
+            groups: &scratch.input[..InputGroup::needed(tokens, width)],
+            width,
+            tokens,
+        };
+        let mut io = Io {
+            reader: self.pack.reader_mut(),
+            ahead: &mut scratch.ahead,
+            stats: &mut self.stats,
+            waiting_since: &mut self.waiting_since,
+            observer: &self.observer,
+            layer: call.layer,
+        };
+        action(&job, &mut io, &mut scratch.prefill, &mut scratch.decode, &mut self.offload)
+    }
+
+    /// Lets go of the call's cache slots.
+    fn finish(&mut self) {
+        self.scratch.prefill.reset();
+        self.scratch.decode.reset();
+        self.offload.finish();
+        self.cache.unpin();
+        (self.running, self.waiting_since) = (false, None);
+    }
+
+    /// Lets go of every cache slot and every read.
+    pub(crate) fn abandon(&mut self) {
+        self.finish();
+        self.scratch.ahead.clear(self.pack.reader_mut());
+        self.offload.release_read(self.pack.reader_mut());
+        self.pack.reader_mut().release_all();
+    }
+}
+
+impl<S: Storage + Send, C: Clock + Send> Run<'_, S, C> {
+    /// The path that the call takes.
+    pub fn path(&self) -> Path {
+        self.path
+    }
+
+    /// Does all that can be done without waiting for the storage. Once it has returned `Ready`, it
+    /// returns the same again.
+    ///
+    /// # Errors
+    /// [`Error::Io`] if a read keeps failing, times out or does not match its checksum, and
+    /// [`Error::Invalid`] if a given selection names a neuron that does not exist.
+    pub fn poll(&mut self, workers: &dyn Workers) -> Poll<Result<(), Error>> {
+        if self.outcome.is_none() {
+            match self.advance(workers) {
+                Ok(Poll::Pending) => {}
+                Ok(Poll::Ready(())) => self.succeed(),
+                Err(Error::Accelerator(fault)) if self.engine.fall_back(fault) => {
+                    self.begun = false;
+                    return self.poll(workers);
+                }
+                Err(error) => {
+                    self.engine.abandon();
+                    self.outcome = Some(Err(error));
+                }
+            }
+        }
+        self.outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Waits in the storage's [`idle`](Storage::idle) hook, or the accelerator's, until polling
+    /// may get further.
+    pub fn idle(&mut self) {
+        if !self.engine.offload.idle() {
+            self.engine.pack.reader_mut().idle();
+        }
+    }
+
+    fn advance(&mut self, workers: &dyn Workers) -> Result<Poll<()>, Error> {
+        let (engine, checked) = (&mut *self.engine, &self.checked);
+        if !core::mem::replace(&mut self.begun, true) {
+            engine.running = true;
+            if engine.scratch.ahead.purpose != Some((checked.call.layer, self.path)) {
+                engine.scratch.ahead.clear(engine.pack.reader_mut());
+            }
+            let routing = engine.scratch.routes.routing(checked.call.routes, checked.tokens);
+            engine.cache.pin(&mut engine.model.banks[checked.banks.clone()], |expert| {
+                routing.is_used(expert)
+            });
+            engine.quantize(checked, workers)?;
+            self.out.fill(0.0);
+        }
+        engine.with_job(checked, workers, |job, io, prefill, decode, offload| {
+            let layer = Layer { input: checked.call.input, first: checked.banks.start };
+            let shared = offload.poll((self.path, layer), job, io, decode, self.out);
+            let progress = shared.unwrap_or_else(|| match self.path {
+                Path::Prefill => prefill.poll(job, io, self.out),
+                Path::Decode => decode.poll(job, io, self.out),
+            })?;
+            if progress.is_ready() {
+                io.record(Stage::Call(self.path), self.started);
+            }
+            Ok(progress)
+        })
+    }
+
+    fn succeed(&mut self) {
+        let engine = &mut *self.engine;
+        engine.finish();
+        // Prefill has begun to read the next layer. What decode's prefetch has left was not needed.
+        engine.scratch.ahead.purpose =
+            Some((LayerId(self.checked.call.layer.0 + 1), Path::Prefill));
+        if self.path == Path::Decode {
+            engine.scratch.ahead.clear(engine.pack.reader_mut());
+        }
+        self.outcome = Some(Ok(()));
+    }
+}
+
+impl<S: Storage, C: Clock> Drop for Run<'_, S, C> {
+    fn drop(&mut self) {
+        if self.engine.running {
+            self.engine.abandon();
+        }
+    }
+}
+
+impl<S: Storage, C: Clock> core::fmt::Debug for Run<'_, S, C> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Run")
+            .field("path", &self.path)
+            .field("outcome", &self.outcome)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,122 @@
+use pi2_kernels::Matrix;
+
+use super::{bytes_of, permute};
+use crate::error::{Error, expect};
+use crate::pack::PredictorShape;
+
+/// A predictor's weights, for [`Bank::set_predictor`](super::Bank::set_predictor). See
+/// [`PredictorShape`] for what it computes.
+///
+/// PowerInfer's `fc2·relu(fc1·x)` is `Predictor::new(fc2, 0.0).rectified_projection(fc1)`.
+#[derive(Clone)]
+pub struct Predictor {
+    shape: PredictorShape,
+    pub(crate) threshold: f32,
+    pub(crate) max_share: f32,
+    projection: Vec<u8>,
+    /// The rows `a`, their biases, the rows `b`, theirs and the gains: each empty, or a run for
+    /// each neuron.
+    parts: [Vec<u8>; 5],
+}
+
+impl Predictor {
+    /// Selects the neurons whose row of `scores`, times the input, is at least `threshold`.
+    pub fn new(scores: Matrix, threshold: f32) -> Self {
+        let neurons = scores.rows();
+        Self {
+            shape: PredictorShape {
+                neurons,
+                projection: None,
+                rectified: false,
+                scores: scores.format(),
+                product: false,
+            },
+            threshold,
+            max_share: 1.0,
+            projection: Vec::new(),
+            parts: [scores.bytes().to_vec(), vec![0; 4 * neurons], vec![], vec![], vec![]],
+        }
+    }
+
+    /// Multiplies the input by `projection` first.
+    ///
+    /// # Errors
+    /// [`Error::Kernels`] unless it has as many rows as the scores are wide.
+    pub fn projection(mut self, projection: Matrix) -> Result<Self, Error> {
+        expect("rows of the projection", self.shape.scores.width(), projection.rows())?;
+        self.shape.projection = Some(projection.format());
+        self.projection = projection.bytes().to_vec();
+        Ok(self)
+    }
+
+    /// Multiplies the input by `projection` first, and sets negative results to zero.
+    ///
+    /// # Errors
+    /// As [`projection`](Self::projection).
+    pub fn rectified_projection(mut self, projection: Matrix) -> Result<Self, Error> {
+        self.shape.rectified = true;
+        self.projection(projection)
+    }
+
+    /// Adds a bias to each neuron's product.
+    ///
+    /// # Errors
+    /// [`Error::Kernels`] unless there is a finite one for each neuron.
+    pub fn biases(mut self, biases: &[f32]) -> Result<Self, Error> {
+        self.parts[1] = self.floats(biases)?;
+        Ok(self)
+    }
+
+    /// Takes the rows so far to estimate the gate and `up` to estimate the up projection, and
+    /// scores a neuron by its gain times the size of its estimated output.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] unless `up` is shaped like the gate's rows, [`Error::Kernels`] unless
+    /// each neuron has a finite bias and gain.
+    pub fn product(mut self, up: Matrix, biases: &[f32], gains: &[f32]) -> Result<Self, Error> {
+        if (up.format(), up.rows()) != (self.shape.scores, self.shape.neurons) {
+            return Err(Error::Invalid(
+                "a predictor's two matrices must have one shape and encoding",
+            ));
+        }
+        self.shape.product = true;
+        (self.parts[3], self.parts[4]) = (self.floats(biases)?, self.floats(gains)?);
+        self.parts[2] = up.bytes().to_vec();
+        Ok(self)
+    }
+
+    /// Selects at most this share of the neurons for one token, from 0 to 1, best scores first.
+    /// That bounds a token's cost, though equal scores are selected together and the best always
+    /// may be. The default is 1.
+    #[must_use]
+    pub fn max_share(self, share: f32) -> Self {
+        Self { max_share: share.clamp(0.0, 1.0), ..self }
+    }
+
+    /// Its form.
+    pub fn shape(&self) -> PredictorShape {
+        self.shape
+    }
+
+    pub(super) fn reorder(&mut self, order: &[u32]) {
+        self.parts.iter_mut().for_each(|part| permute(part, order));
+    }
+
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        [&self.projection[..], &self.parts.concat()].concat()
+    }
+
+    fn floats(&self, values: &[f32]) -> Result<Vec<u8>, Error> {
+        expect("values for the predictor's neurons", self.shape.neurons, values.len())?;
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(pi2_kernels::Error::Weight.into());
+        }
+        Ok(bytes_of(values, f32::to_le_bytes))
+    }
+}
+
+impl std::fmt::Debug for Predictor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Predictor").field(&self.shape).field(&self.threshold).finish()
+    }
+}
