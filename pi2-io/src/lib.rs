@@ -14,6 +14,7 @@ mod reader;
 mod region;
 mod simulated;
 mod slice;
+mod stopwatch;
 mod storage;
 
 pub use clock::Clock;
@@ -23,6 +24,7 @@ pub use reader::{Counters, Priority, ReadId, Reader, Status, bookkeeping_bytes};
 pub use region::Region;
 pub use simulated::{DeviceModel, Faults, Simulated};
 pub use slice::SliceStorage;
+pub use stopwatch::Stopwatch;
 pub use storage::{Buffer, Completion, DeviceError, Limits, Storage, SubmitError};
 #[cfg(feature = "std")]
 pub use {

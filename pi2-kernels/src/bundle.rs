@@ -54,6 +54,12 @@ impl BundleFormat {
         self.row
     }
 
+    /// Weights in each row: the width of the FFN's input and output.
+    #[inline]
+    pub const fn width(self) -> usize {
+        self.row.width()
+    }
+
     /// The non-linearity.
     pub const fn activation(self) -> Activation {
         self.activation

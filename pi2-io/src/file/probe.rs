@@ -2,13 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::time::{Duration, Instant};
-use std::{path::Path, vec::Vec};
+use std::{path::Path, time::Duration, vec::Vec};
 
 use super::{BLOCK, Backend, Driver, Refusal, os};
-use crate::{Buffer, DeviceError, Region, SubmitError};
+use crate::{Buffer, Clock, DeviceError, Region, StdClock, Stopwatch, SubmitError};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// The page cache drops only whole folios, and none is larger than this.
 const FOLIO: u64 = 4 << 20;
 
@@ -70,8 +69,8 @@ impl Probe {
             Err(SubmitError::Device(error)) => return Err(failed(error)),
             Err(SubmitError::Full) => return Err(Refusal::ReadFailed(0)),
         }
-        let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        let mut stopwatch = Stopwatch::default();
+        while stopwatch.read(StdClock.now(), TIMEOUT) < TIMEOUT {
             if let Some(completion) = driver.poll() {
                 let whole = completion.result.map_err(failed)? >= self.known.len();
                 let right = whole && region[lead..].starts_with(&self.known);

@@ -1,15 +1,15 @@
 //! The safe read queue.
 
-mod books;
 mod pump;
+mod queue;
 mod space;
 
 use core::{fmt, ops::Range, time::Duration};
 
-pub use books::bookkeeping_bytes;
-use books::{Books, Failure, Slot, Span, State};
+pub use queue::bookkeeping_bytes;
+use queue::{Failure, Queue, Slot, Span, State};
 
-use crate::{Clock, Error, Limits, Region, Storage};
+use crate::{Clock, Error, Limits, Region, Stopwatch, Storage};
 
 /// Names one reservation of a [`Reader`]. After its last release it is stale, and harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,7 +83,9 @@ pub struct Reader<
 > {
     storage: S,
     clock: C,
-    books: Books,
+    /// Every deadline, here and in the requests, is on this and not on the clock.
+    stopwatch: Stopwatch,
+    queue: Queue,
     limits: Limits,
     size: u64,
     depth: usize,
@@ -100,7 +102,7 @@ pub struct Reader<
     /// Since when work has been queued with nothing at the device.
     stalled_since: Option<Duration>,
     /// Since when timed-out requests have been waited for, and how many had been made by then.
-    awaiting: Option<(Duration, u64)>,
+    quarantine_wait: Option<(Duration, u64)>,
     counters: Counters,
 }
 
@@ -113,8 +115,8 @@ impl<S: Storage> Reader<S, crate::StdClock> {
     /// If the memory cannot be mapped, `bytes` exceeds 1 GiB, or the storage's limits are invalid.
     pub fn with_capacity(storage: S, bytes: usize) -> Result<Self, Error> {
         let limits = checked(storage.limits())?;
-        let books = Books::map(bytes, limits.alignment)?;
-        Ok(Self::assemble(storage, crate::StdClock, books, limits))
+        let queue = Queue::map(bytes, limits.alignment)?;
+        Ok(Self::assemble(storage, crate::StdClock, queue, limits))
     }
 }
 
@@ -139,16 +141,17 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// `bookkeeping` is smaller than [`bookkeeping_bytes`]; [`Error::Invalid`] for impossible limits.
     pub fn new(storage: S, clock: C, buffers: Region, bookkeeping: Region) -> Result<Self, Error> {
         let limits = checked(storage.limits())?;
-        let books = Books::new(buffers, bookkeeping, limits.alignment)?;
-        Ok(Self::assemble(storage, clock, books, limits))
+        let queue = Queue::new(buffers, bookkeeping, limits.alignment)?;
+        Ok(Self::assemble(storage, clock, queue, limits))
     }
 
-    fn assemble(storage: S, clock: C, books: Books, limits: Limits) -> Self {
+    fn assemble(storage: S, clock: C, queue: Queue, limits: Limits) -> Self {
         Self {
             size: storage.size(),
             storage,
             clock,
-            books,
+            stopwatch: Stopwatch::default(),
+            queue,
             limits,
             depth: limits.queue_depth.min(128),
             timeout: Duration::from_secs(30),
@@ -159,7 +162,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
             device_full: false,
             next_check: Duration::ZERO,
             stalled_since: None,
-            awaiting: None,
+            quarantine_wait: None,
             counters: Counters::default(),
         }
     }
@@ -176,7 +179,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         if !self.is_empty() {
             return Err(Error::Busy);
         }
-        self.books = Books::new(buffers, bookkeeping, self.limits.alignment)?;
+        self.queue = Queue::new(buffers, bookkeeping, self.limits.alignment)?;
         Ok(())
     }
 
@@ -191,7 +194,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         if !self.is_empty() {
             return Err(Error::Busy);
         }
-        self.books = Books::map(bytes, self.limits.alignment)?;
+        self.queue = Queue::map(bytes, self.limits.alignment)?;
         Ok(())
     }
 
@@ -207,6 +210,9 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     }
 
     /// Sets how long the device may take over a request, or refuse to take any. The default is 30 s.
+    ///
+    /// It is measured by a [`Stopwatch`]: a pause between two pumps, as when the process is
+    /// suspended, counts for a sixteenth of the time-out at most.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
         self.next_check = Duration::ZERO;
@@ -214,34 +220,34 @@ impl<S: Storage, C: Clock> Reader<S, C> {
 
     /// The bytes of buffer space. An empty reader fits any ranges whose costs sum to no more.
     pub fn capacity(&self) -> usize {
-        self.books.space.units() * self.books.unit
+        self.queue.space.units() * self.queue.unit
     }
 
     /// The bytes of buffer space that are free now, perhaps not in one piece.
     pub fn available(&self) -> usize {
-        self.books.space.free() * self.books.unit
+        self.queue.space.free() * self.queue.unit
     }
 
     /// The size of both regions together.
     pub fn memory_bytes(&self) -> usize {
-        self.books.memory_bytes()
+        self.queue.memory_bytes()
     }
 
     /// The buffer space that `range` takes: itself, rounded outwards to the storage's alignment
     /// or 512 bytes, whichever is larger.
     pub fn cost(&self, range: Range<u64>) -> usize {
-        let units = self.books.units(range.start, range.end.saturating_sub(range.start));
-        units.saturating_mul(self.books.unit)
+        let units = self.queue.units(range.start, range.end.saturating_sub(range.start));
+        units.saturating_mul(self.queue.unit)
     }
 
     /// Whether all the buffer space is free.
     pub fn is_empty(&self) -> bool {
-        self.books.space.free() == self.books.space.units()
+        self.queue.space.free() == self.queue.space.units()
     }
 
     /// Whether any fetch, released or not, has still to land, fail or time out.
     pub fn is_busy(&self) -> bool {
-        self.active + self.retrying > 0 || self.books.first_queued().is_some()
+        self.active + self.retrying > 0 || self.queue.first_queued().is_some()
     }
 
     /// After [`reserve`](Self::reserve) found no room, says whether to pump, idle and try again.
@@ -254,11 +260,11 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         if self.is_busy() {
             return Ok(());
         }
-        let (now, requests) = (self.clock.now(), self.counters.requests);
-        let since = self.awaiting.filter(|it| it.1 == requests).map_or(now, |it| it.0);
-        let hopeful = self.expired > 0 && now.saturating_sub(since) <= self.timeout;
-        self.awaiting = hopeful.then_some((since, requests));
-        if hopeful { Ok(()) } else { Err(Error::Busy) }
+        let (now, requests) = (self.waited(), self.counters.requests);
+        let since = self.quarantine_wait.filter(|it| it.1 == requests).map_or(now, |it| it.0);
+        let keep_waiting = self.expired > 0 && now.saturating_sub(since) <= self.timeout;
+        self.quarantine_wait = keep_waiting.then_some((since, requests));
+        if keep_waiting { Ok(()) } else { Err(Error::Busy) }
     }
 
     /// The storage. There is no mutable access, since a completion must reach this reader.
@@ -289,15 +295,15 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// Takes contiguous buffer space for `range`, with one reference, or returns `None` if there
     /// is no room now. A byte's address and its offset in the storage are equal modulo 128.
     pub fn reserve(&mut self, range: Range<u64>) -> Option<ReadId> {
-        let books = &mut self.books;
+        let queue = &mut self.queue;
         let len = range.end.saturating_sub(range.start);
-        let first = books.space.take(books.units(range.start, len))?;
-        let position = (first * books.unit) as u32;
+        let first = queue.space.take(queue.units(range.start, len))?;
+        let position = (first * queue.unit) as u32;
         self.generation = self.generation.wrapping_add(1);
         // There is a slot for every unit, so one is free.
-        let id = ReadId { index: books.free_slot, generation: self.generation };
-        books.free_slot = books.slot(id.index).next;
-        *books.slot(id.index) = Slot {
+        let id = ReadId { index: queue.free_slot, generation: self.generation };
+        queue.free_slot = queue.slot(id.index).next;
+        *queue.slot(id.index) = Slot {
             offset: range.start,
             len: len as u32,
             position,
@@ -323,26 +329,26 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         }
         let end = self.size.min(slot.offset + u64::from(slot.len));
         if part.start < slot.offset || part.end < part.start || part.end > end {
-            self.books.fail(id.index, Failure::OutOfRange);
-            self.books.settle(id.index);
+            self.queue.fail(id.index, Failure::OutOfRange);
+            self.queue.settle(id.index);
             return;
         }
         if part.is_empty() {
             if !pending {
-                let slot = self.books.slot(id.index);
+                let slot = self.queue.slot(id.index);
                 (slot.state, slot.failure) = (State::Finished, None);
             }
             return;
         }
-        let (base, mask) = (slot.base(self.books.unit), self.limits.alignment as u32 - 1);
+        let (base, mask) = (slot.base(self.queue.unit), self.limits.alignment as u32 - 1);
         let span = Span {
             start: (part.start - base) as u32 & !mask,
             end: ((part.end - base) as u32 + mask) & !mask,
         };
         if !pending {
-            return self.books.begin(id.index, span, priority);
+            return self.queue.begin(id.index, span, priority);
         }
-        let slot = self.books.slot(id.index);
+        let slot = self.queue.slot(id.index);
         if slot.sent == 0 && span.start <= slot.fetch.end && slot.fetch.start <= span.end {
             slot.fetch = slot.fetch.hull(span);
         } else if !slot.fetch.covers(span) {
@@ -356,10 +362,10 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// Turns a hint into a demand, behind the demands already queued.
     pub fn promote(&mut self, id: ReadId) {
         if self.slot(id).is_some_and(|slot| slot.hint) {
-            let queued = self.books.dequeue(id.index);
-            self.books.slot(id.index).hint = false;
+            let queued = self.queue.dequeue(id.index);
+            self.queue.slot(id.index).hint = false;
             if queued {
-                self.books.enqueue(id.index, false);
+                self.queue.enqueue(id.index, false);
             }
         }
     }
@@ -414,40 +420,40 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// as the device has completed whatever it was given.
     pub fn release(&mut self, id: ReadId) {
         if self.slot(id).is_some() {
-            self.books.slot(id.index).held = false;
-            self.books.dequeue(id.index);
-            self.books.settle(id.index);
+            self.queue.slot(id.index).held = false;
+            self.queue.dequeue(id.index);
+            self.queue.settle(id.index);
         }
     }
 
     /// Releases every read.
     pub fn release_all(&mut self) {
-        self.awaiting = None;
-        for index in 0..self.books.slots.len() as u32 {
+        self.quarantine_wait = None;
+        for index in 0..self.queue.slots.len() as u32 {
             if self.is_empty() {
                 break;
             }
-            if core::mem::take(&mut self.books.slot(index).held) {
-                self.books.dequeue(index);
-                self.books.settle(index);
+            if core::mem::take(&mut self.queue.slot(index).held) {
+                self.queue.dequeue(index);
+                self.queue.settle(index);
             }
         }
     }
 
     fn slot(&self, id: ReadId) -> Option<&Slot> {
-        let slot = self.books.slots.get(id.index as usize)?;
+        let slot = self.queue.slots.get(id.index as usize)?;
         (slot.generation == id.generation && slot.held).then_some(slot)
     }
 
     fn first_byte(&self, slot: &Slot) -> *const u8 {
-        self.books.address(slot, (slot.offset - slot.base(self.books.unit)) as u32)
+        self.queue.address(slot, (slot.offset - slot.base(self.queue.unit)) as u32)
     }
 }
 
 impl<S: Storage, C: Clock> Drop for Reader<S, C> {
     fn drop(&mut self) {
         // Held aside so that a driver or clock that panics below leaks the buffers too.
-        let buffers = core::mem::ManuallyDrop::new(core::mem::take(&mut self.books.buffers));
+        let buffers = core::mem::ManuallyDrop::new(core::mem::take(&mut self.queue.buffers));
         // With nothing wanted, pumping submits nothing, so it needs no buffer addresses.
         self.release_all();
         self.drain(Duration::from_secs(2));

@@ -3,8 +3,8 @@
 use core::time::Duration;
 
 use super::Reader;
-use super::books::{Failure, NONE, Phase, Request, Span, State};
-use crate::{Buffer, Clock, DeviceError, Storage, SubmitError};
+use super::queue::{Failure, NONE, Phase, Request, Span, State};
+use crate::{Buffer, Clock, DeviceError, Stopwatch, Storage, SubmitError};
 
 const RETRIES: u8 = 3;
 /// The most buffers that a merged request scatters into.
@@ -23,7 +23,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
             self.stalled_since = None;
             return finished;
         }
-        let now = self.clock.now();
+        let now = self.waited();
         let requests = self.counters.requests;
         if self.retrying > 0 {
             finished |= self.resubmit(now);
@@ -38,7 +38,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
             self.storage.flush();
         }
         if self.counters.requests != requests || now >= self.next_check {
-            // After reading the clock, so that a process that was suspended blames no device.
+            // After reading the clock, so that nothing times out that had completed by then.
             finished |= self.reap();
         }
         finished | self.expire(now)
@@ -48,17 +48,22 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// at once if nothing is outstanding.
     pub fn idle(&mut self) {
         let unsent = self.retrying > 0 || (self.wants_refill() && !self.device_full);
-        let awaited = self.expired > 0 && self.awaiting.is_some();
+        let awaited = self.expired > 0 && self.quarantine_wait.is_some();
         if (self.is_busy() || awaited) && !unsent {
-            self.storage.idle(MAX_IDLE.min(self.timeout));
+            self.storage.idle(MAX_IDLE.min(Stopwatch::longest_interval(self.timeout)));
         }
+    }
+
+    /// The time that counts against the device.
+    pub(super) fn waited(&mut self) -> Duration {
+        self.stopwatch.read(self.clock.now(), self.timeout)
     }
 
     /// Pumps until nothing is outstanding, or for `at_most`.
     pub(super) fn drain(&mut self, at_most: Duration) {
         self.pump();
-        let start = self.clock.now();
-        while self.is_busy() && self.clock.now().saturating_sub(start) < at_most {
+        let mut stopwatch = Stopwatch::default();
+        while self.is_busy() && stopwatch.read(self.clock.now(), at_most) < at_most {
             self.idle();
             self.pump();
         }
@@ -67,40 +72,40 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// A queue three-quarters full keeps the device busy, and letting it fall that far makes
     /// batches that share the cost of a system call.
     fn wants_refill(&self) -> bool {
-        self.books.first_queued().is_some()
+        self.queue.first_queued().is_some()
             && self.active + self.retrying + self.depth / 4 < self.depth
-            && self.books.free_request != NONE
+            && self.queue.free_request != NONE
             && self.active + self.expired < self.limits.queue_depth
     }
 
     fn refill(&mut self, now: Duration) -> bool {
         let mut finished = false;
         self.device_full = false;
-        while let Some(first) = self.books.first_queued()
-            && self.books.free_request != NONE
+        while let Some(first) = self.queue.first_queued()
+            && self.queue.free_request != NONE
             && self.active + self.retrying < self.depth
             && self.active + self.expired < self.limits.queue_depth
         {
             let mut buffers = [Buffer::EMPTY; MAX_BUFFERS];
             let (mut request, used) = self.plan(first, &mut buffers);
             request.since = now;
-            let tag = self.books.free_request;
+            let tag = self.queue.free_request;
             let accepted = self.submit(tag, &request, &buffers[..used]);
             if accepted == Err(SubmitError::Full) {
                 self.device_full = true;
                 break;
             }
-            self.books.free_request = self.books.requests[tag as usize].slot;
-            self.books.requests[tag as usize] = request;
+            self.queue.free_request = self.queue.requests[tag as usize].slot;
+            self.queue.requests[tag as usize] = request;
             self.active += 1;
             let mut index = first;
             for _ in 0..request.slots {
-                let slot = self.books.slot(index);
+                let slot = self.queue.slot(index);
                 slot.requests += 1;
                 slot.sent = slot.fetch.len().min(slot.sent + request.span.len());
                 let next = slot.next;
                 if slot.sent == slot.fetch.len() {
-                    self.books.dequeue(index);
+                    self.queue.dequeue(index);
                 }
                 index = next;
             }
@@ -113,22 +118,22 @@ impl<S: Storage, C: Clock> Reader<S, C> {
 
     /// The next request for the queued slot `first`, and how many of `buffers` it fills.
     fn plan(&self, first: u32, buffers: &mut [Buffer; MAX_BUFFERS]) -> (Request, usize) {
-        let books = &self.books;
-        let mut slot = &books.slots[first as usize];
+        let queue = &self.queue;
+        let mut slot = &queue.slots[first as usize];
         let start = slot.fetch.start + slot.sent;
-        let offset = slot.base(books.unit) + u64::from(start);
+        let offset = slot.base(queue.unit) + u64::from(start);
         let mut len = (slot.fetch.end - start).min(self.limits.max_transfer as u32);
-        buffers[0] = Buffer { ptr: books.address(slot, start), len: len as usize };
+        buffers[0] = Buffer { ptr: queue.address(slot, start), len: len as usize };
         let (mut slots, mut used) = (1, 1);
 
-        let mergeable = len == slot.fetch.len() && !slot.alone;
+        let mergeable = len == slot.fetch.len() && !slot.no_merge;
         while mergeable
-            && let Some(next) = books.slots.get(slot.next as usize)
-            && next.base(books.unit) + u64::from(next.fetch.start) == offset + u64::from(len)
-            && (next.sent == 0 && !next.alone)
+            && let Some(next) = queue.slots.get(slot.next as usize)
+            && next.base(queue.unit) + u64::from(next.fetch.start) == offset + u64::from(len)
+            && (next.sent == 0 && !next.no_merge)
             && (len + next.fetch.len()) as usize <= self.limits.max_transfer.min(MAX_MERGED)
         {
-            let ptr = books.address(next, next.fetch.start);
+            let ptr = queue.address(next, next.fetch.start);
             if buffers[used - 1].ptr.wrapping_add(buffers[used - 1].len) != ptr {
                 if used == self.limits.max_buffers.min(MAX_BUFFERS) {
                     break;
@@ -163,24 +168,24 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     }
 
     fn offset(&self, request: &Request) -> u64 {
-        self.books.slots[request.slot as usize].base(self.books.unit)
+        self.queue.slots[request.slot as usize].base(self.queue.unit)
             + u64::from(request.span.start)
     }
 
     fn resubmit(&mut self, now: Duration) -> bool {
         let mut finished = false;
-        for tag in 0..self.books.requests.len() as u32 {
-            let waiting = self.books.requests[tag as usize];
+        for tag in 0..self.queue.requests.len() as u32 {
+            let waiting = self.queue.requests[tag as usize];
             if waiting.phase != Phase::Retry {
                 continue;
             }
-            let slot = &self.books.slots[waiting.slot as usize];
+            let slot = &self.queue.slots[waiting.slot as usize];
             if !slot.is_wanted() {
                 self.retrying -= 1;
                 finished |= self.retire(tag);
                 continue;
             }
-            let ptr = self.books.address(slot, waiting.span.start);
+            let ptr = self.queue.address(slot, waiting.span.start);
             let request = Request { since: now, phase: Phase::Active, ..waiting };
             let accepted = if self.active + self.expired < self.limits.queue_depth {
                 self.submit(tag, &request, &[Buffer { ptr, len: request.span.len() as usize }])
@@ -191,7 +196,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
                 self.next_check = self.next_check.min(waiting.since.saturating_add(self.timeout));
                 continue;
             }
-            self.books.requests[tag as usize] = request;
+            self.queue.requests[tag as usize] = request;
             self.retrying -= 1;
             self.active += 1;
             if let Err(SubmitError::Device(error)) = accepted {
@@ -211,7 +216,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     }
 
     fn complete(&mut self, tag: u32, result: Result<usize, DeviceError>) -> bool {
-        let Some(&request) = self.books.requests.get(tag as usize) else { return false };
+        let Some(&request) = self.queue.requests.get(tag as usize) else { return false };
         match request.phase {
             Phase::Active => self.active -= 1,
             Phase::Expired => {
@@ -230,13 +235,13 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         let progress = result.map_or(0, |len| len & !(self.limits.alignment - 1)) as u32;
         let attempts = if progress > 0 { 0 } else { request.attempts + 1 };
         if attempts > RETRIES || matches!(result, Err(DeviceError::Permanent(_))) {
-            self.books.fail(request.slot, result.map_or_else(Failure::Device, |_| Failure::Short));
+            self.queue.fail(request.slot, result.map_or_else(Failure::Device, |_| Failure::Short));
         }
-        if !self.books.slot(request.slot).is_wanted() {
+        if !self.queue.slot(request.slot).is_wanted() {
             return self.retire(tag);
         }
         let span = Span { start: request.span.start + progress, ..request.span };
-        self.books.requests[tag as usize] =
+        self.queue.requests[tag as usize] =
             Request { span, attempts, phase: Phase::Retry, ..request };
         self.retrying += 1;
         self.counters.retries += 1;
@@ -244,17 +249,17 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     }
 
     /// Frees a request and calls `then` for each of its slots. Returns whether any of them settled.
-    fn retire_with(&mut self, tag: u32, then: impl Fn(&mut super::Books, u32)) -> bool {
-        let free = Request { slot: self.books.free_request, ..Request::default() };
-        let request = core::mem::replace(&mut self.books.requests[tag as usize], free);
-        self.books.free_request = tag;
+    fn retire_with(&mut self, tag: u32, then: impl Fn(&mut super::Queue, u32)) -> bool {
+        let free = Request { slot: self.queue.free_request, ..Request::default() };
+        let request = core::mem::replace(&mut self.queue.requests[tag as usize], free);
+        self.queue.free_request = tag;
         let (mut index, mut finished) = (request.slot, false);
         for _ in 0..request.slots {
-            let slot = self.books.slot(index);
+            let slot = self.queue.slot(index);
             slot.requests -= 1;
             let next = slot.next;
-            then(&mut self.books, index);
-            finished |= self.books.settle(index);
+            then(&mut self.queue, index);
+            finished |= self.queue.settle(index);
             index = next;
         }
         finished
@@ -268,11 +273,11 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// only the read that needs it.
     fn unmerge(&mut self, tag: u32) -> bool {
         self.counters.retries += 1;
-        self.retire_with(tag, |books, index| {
-            let slot = books.slot(index);
+        self.retire_with(tag, |queue, index| {
+            let slot = queue.slot(index);
             if slot.is_wanted() {
-                (slot.sent, slot.alone) = (0, true);
-                books.enqueue(index, true);
+                (slot.sent, slot.no_merge) = (0, true);
+                queue.enqueue(index, true);
             }
         })
     }
@@ -281,8 +286,8 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         let mut finished = false;
         if now >= self.next_check {
             self.next_check = Duration::MAX;
-            for tag in 0..self.books.requests.len() as u32 {
-                let request = self.books.requests[tag as usize];
+            for tag in 0..self.queue.requests.len() as u32 {
+                let request = self.queue.requests[tag as usize];
                 if matches!(request.phase, Phase::Active | Phase::Retry) {
                     let deadline = request.since.saturating_add(self.timeout);
                     if now > deadline {
@@ -296,10 +301,10 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         }
         // A device that accepts nothing, perhaps because lost requests fill it, is as dead.
         if self.active == 0
-            && self.books.first_queued().is_some()
+            && self.queue.first_queued().is_some()
             && now.saturating_sub(*self.stalled_since.get_or_insert(now)) > self.timeout
         {
-            while let Some(index) = self.books.first_queued() {
+            while let Some(index) = self.queue.first_queued() {
                 self.time_out(index);
             }
             self.stalled_since = None;
@@ -309,18 +314,18 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     }
 
     fn give_up(&mut self, tag: u32) {
-        let request = self.books.requests[tag as usize];
+        let request = self.queue.requests[tag as usize];
         self.counters.timeouts += 1;
         let mut index = request.slot;
         for _ in 0..request.slots {
             self.time_out(index);
-            index = self.books.slot(index).next;
+            index = self.queue.slot(index).next;
         }
         if request.phase == Phase::Retry {
             self.retrying -= 1;
             self.retire(tag);
         } else {
-            self.books.requests[tag as usize].phase = Phase::Expired;
+            self.queue.requests[tag as usize].phase = Phase::Expired;
             self.active -= 1;
             self.expired += 1;
         }
@@ -328,7 +333,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
 
     /// Fails a slot without waiting for the device, which keeps its space until it answers.
     fn time_out(&mut self, index: u32) {
-        self.books.fail(index, Failure::TimedOut);
-        self.books.slot(index).state = State::Finished;
+        self.queue.fail(index, Failure::TimedOut);
+        self.queue.slot(index).state = State::Finished;
     }
 }

@@ -1,6 +1,6 @@
 //! A next-fit allocator of runs of equal units.
 
-use super::books::Array;
+use super::queue::Array;
 
 pub(super) struct Space {
     /// One bit for each unit, set while it is taken.

@@ -8,4 +8,5 @@ mod region;
 mod simulated;
 mod storage;
 mod support;
+mod timeouts;
 mod writer;

@@ -223,9 +223,14 @@ fn bad_ranges_fail_without_reaching_the_device() {
 
 #[test]
 fn static_memory_of_any_alignment_works_and_too_little_is_named() {
-    let new = |skew: usize, buffers: usize, books: usize| {
+    let new = |skew: usize, buffers: usize, bookkeeping: usize| {
         let region = |len: usize| Region::from(&mut vec![0xAA; skew + len].leak()[skew..]);
-        Reader::new(SliceStorage::new([5; 999]), || Duration::ZERO, region(buffers), region(books))
+        Reader::new(
+            SliceStorage::new([5; 999]),
+            || Duration::ZERO,
+            region(buffers),
+            region(bookkeeping),
+        )
     };
     for skew in 0..16 {
         let mut reader = new(skew, 1024 + 127, bookkeeping_bytes(1024, 1)).unwrap();

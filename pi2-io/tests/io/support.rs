@@ -40,9 +40,9 @@ impl Clock for Virtual {
 }
 
 pub fn reader_on<S: Storage>(storage: S, clock: &Virtual, bytes: usize) -> Reader<S, Virtual> {
-    let books = Region::map(bookkeeping_bytes(bytes, storage.limits().alignment)).unwrap();
+    let bookkeeping = Region::map(bookkeeping_bytes(bytes, storage.limits().alignment)).unwrap();
     let mut reader =
-        Reader::new(storage, clock.clone(), Region::map(bytes).unwrap(), books).unwrap();
+        Reader::new(storage, clock.clone(), Region::map(bytes).unwrap(), bookkeeping).unwrap();
     reader.set_timeout(Duration::from_secs(1));
     reader
 }

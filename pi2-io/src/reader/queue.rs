@@ -161,7 +161,7 @@ pub(super) struct Slot {
     pub hint: bool,
     pub queued: bool,
     /// Not to be merged with its neighbours, because that has just failed.
-    pub alone: bool,
+    pub no_merge: bool,
 }
 
 impl Slot {
@@ -201,12 +201,12 @@ pub(super) struct Request {
 }
 
 #[derive(Clone, Copy)]
-struct Queue {
+struct List {
     first: u32,
     last: u32,
 }
 
-pub(super) struct Books {
+pub(super) struct Queue {
     pub space: Space,
     pub slots: Array<Slot>,
     pub requests: Array<Request>,
@@ -214,26 +214,26 @@ pub(super) struct Books {
     pub free_request: u32,
     pub unit: usize,
     /// Demands, then hints.
-    queues: [Queue; 2],
+    lists: [List; 2],
     /// Bytes skipped to align the buffers.
-    lead: usize,
+    padding: usize,
     /// Never dereferenced as a whole: devices and other threads use parts of it at any time.
     pub buffers: Region,
     /// Holds the arrays above, so it is never dereferenced either.
     bookkeeping: Region,
 }
 
-impl Books {
+impl Queue {
     pub fn new(buffers: Region, bookkeeping: Region, alignment: usize) -> Result<Self, Error> {
         let unit = unit(alignment);
         // Using only whole lines keeps the buffers clear of everything around them.
-        let lead = buffers.as_mut_ptr().addr().wrapping_neg() % alignment.max(LINE);
-        let units = buffers.len().saturating_sub(lead).min(MAX_CAPACITY) / unit;
+        let padding = buffers.as_mut_ptr().addr().wrapping_neg() % alignment.max(LINE);
+        let units = buffers.len().saturating_sub(padding).min(MAX_CAPACITY) / unit;
         let check = |what, needed: usize, region: &Region| {
             let (needed, given) = (needed as u64, region.len() as u64);
             if given < needed { Err(Error::TooSmall { what, needed, given }) } else { Ok(()) }
         };
-        check("the reader's buffer region", lead + unit, &buffers)?;
+        check("the reader's buffer region", padding + unit, &buffers)?;
         check(
             "the reader's bookkeeping region",
             bookkeeping_bytes(units * unit, alignment),
@@ -261,8 +261,8 @@ impl Books {
             free_slot: 0,
             free_request: 0,
             unit,
-            queues: [Queue { first: NONE, last: NONE }; 2],
-            lead,
+            lists: [List { first: NONE, last: NONE }; 2],
+            padding,
             buffers,
             bookkeeping,
         })
@@ -288,7 +288,7 @@ impl Books {
 
     /// The address of the byte `at` bytes after the slot's base.
     pub fn address(&self, slot: &Slot, at: u32) -> *mut u8 {
-        self.buffers.as_mut_ptr().wrapping_add(self.lead + (slot.position + at) as usize)
+        self.buffers.as_mut_ptr().wrapping_add(self.padding + (slot.position + at) as usize)
     }
 
     /// The number of units that hold `len` bytes at `offset`.
@@ -308,15 +308,15 @@ impl Books {
 
     /// The slot that should go to the device next.
     pub fn first_queued(&self) -> Option<u32> {
-        self.queues.iter().map(|queue| queue.first).find(|&index| index != NONE)
+        self.lists.iter().map(|list| list.first).find(|&index| index != NONE)
     }
 
     /// Links a slot into the queue of its priority, at the front or the back.
     pub fn enqueue(&mut self, index: u32, front: bool) {
-        let queue = &mut self.queues[usize::from(self.slots[index as usize].hint)];
-        let (previous, next) = if front { (NONE, queue.first) } else { (queue.last, NONE) };
-        *self.slots.get_mut(previous as usize).map_or(&mut queue.first, |s| &mut s.next) = index;
-        *self.slots.get_mut(next as usize).map_or(&mut queue.last, |s| &mut s.previous) = index;
+        let list = &mut self.lists[usize::from(self.slots[index as usize].hint)];
+        let (previous, next) = if front { (NONE, list.first) } else { (list.last, NONE) };
+        *self.slots.get_mut(previous as usize).map_or(&mut list.first, |s| &mut s.next) = index;
+        *self.slots.get_mut(next as usize).map_or(&mut list.last, |s| &mut s.previous) = index;
         let slot = self.slot(index);
         (slot.previous, slot.next, slot.queued) = (previous, next, true);
     }
@@ -325,9 +325,9 @@ impl Books {
     pub fn dequeue(&mut self, index: u32) -> bool {
         let Slot { previous, next, queued, hint, .. } = *self.slot(index);
         if queued {
-            let queue = &mut self.queues[usize::from(hint)];
-            *self.slots.get_mut(previous as usize).map_or(&mut queue.first, |s| &mut s.next) = next;
-            *self.slots.get_mut(next as usize).map_or(&mut queue.last, |s| &mut s.previous) =
+            let list = &mut self.lists[usize::from(hint)];
+            *self.slots.get_mut(previous as usize).map_or(&mut list.first, |s| &mut s.next) = next;
+            *self.slots.get_mut(next as usize).map_or(&mut list.last, |s| &mut s.previous) =
                 previous;
             self.slot(index).queued = false;
         }
@@ -344,7 +344,7 @@ impl Books {
             failure: None,
             state: State::Pending,
             hint: priority == Priority::Hint,
-            alone: false,
+            no_merge: false,
             ..*slot
         };
         self.enqueue(index, false);
