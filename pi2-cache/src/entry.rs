@@ -13,7 +13,7 @@
 //! ```
 
 use crate::Shape;
-use crate::sync::{Acquire, AtomicU32, Relaxed, Release};
+use crate::sync::{AcqRel, Acquire, AtomicU32, Relaxed, Release};
 
 const STATUS_BITS: u32 = u32::BITS - Shape::MAX_SLOTS.ilog2();
 const STATUS_MASK: u32 = (1 << STATUS_BITS) - 1;
@@ -84,6 +84,13 @@ impl Entry {
     /// Relaxed: the slot's bytes pass to their next owner through the free set, not this word.
     pub(crate) fn abort(&self) {
         self.0.store(ABSENT, Relaxed);
+    }
+
+    /// Points the key at a copy of its value, if the caller's pin is the only one, and so takes
+    /// `from`. This is an `evict` and a `publish` in one, and has the ordering of both.
+    pub(crate) fn relocate(&self, from: u32, to: u32) -> bool {
+        let (old, new) = (encode(from, IDLE + 1), encode(to, IDLE + 1));
+        self.0.compare_exchange(old, new, AcqRel, Relaxed).is_ok()
     }
 
     /// Takes `slot` from this key if the key is there and idle. Acquire: pairs with every `unpin`.

@@ -39,7 +39,7 @@ impl Deref for Pinned<'_> {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the slot is published, so nobody writes it, and our pin prevents its eviction.
-        unsafe { &*self.state.bytes(self.slot..self.slot + 1) }
+        unsafe { &*self.state.bytes(self.slot) }
     }
 }
 
@@ -114,7 +114,7 @@ impl Deref for Ticket<'_> {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the ticket owns the slot until it is published or dropped.
-        unsafe { &*self.state.bytes(self.slot..self.slot + 1) }
+        unsafe { &*self.state.bytes(self.slot) }
     }
 }
 
@@ -122,7 +122,7 @@ impl DerefMut for Ticket<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: the ticket owns the slot, and is itself borrowed exclusively.
-        unsafe { &mut *self.state.bytes(self.slot..self.slot + 1) }
+        unsafe { &mut *self.state.bytes_mut(self.slot..self.slot + 1) }
     }
 }
 

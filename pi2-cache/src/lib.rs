@@ -10,6 +10,7 @@ mod policy;
 mod resize;
 mod segment;
 mod shape;
+mod shrink;
 #[cfg(all(test, not(loom)))]
 mod stall;
 mod state;
@@ -17,5 +18,6 @@ mod sync;
 
 pub use error::Error;
 pub use guard::{Pinned, Ticket};
+pub use policy::Policy;
 pub use segment::{Lookup, Segment};
 pub use shape::Shape;

@@ -13,9 +13,9 @@ use crate::{Error, Segment};
 impl Segment<'_> {
     /// Changes the capacity to `slots`, at any time and from any thread.
     ///
-    /// A shrink retires the highest slots, whatever they hold, so warm the hottest keys first. Idle
-    /// slots retire at once. The others take no new pins, and retire when their guards end. Call
-    /// [`reclaim`](Self::reclaim) to learn which bytes have become free.
+    /// A shrink retires the highest slots, whatever they hold: [`shrink`](Self::shrink) saves the
+    /// hottest values first. Idle slots retire at once. The others take no new pins, and retire
+    /// when their guards end. Call [`reclaim`](Self::reclaim) to learn which bytes have become free.
     ///
     /// # Errors
     ///
@@ -94,7 +94,7 @@ impl Run<'_> {
         }
         // SAFETY: the run owns these slots until it is dropped, and the callback cannot keep the
         // reference.
-        let bytes = unsafe { &mut *self.state.bytes(self.slots.clone()) };
+        let bytes = unsafe { &mut *self.state.bytes_mut(self.slots.clone()) };
         release(self.state.byte_range(self.slots.clone()), bytes);
         for slot in self.slots.clone() {
             self.state.owners[slot as usize].store(RECLAIMED, Relaxed);

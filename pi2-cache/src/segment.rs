@@ -3,11 +3,12 @@
 use core::fmt;
 
 use crate::entry::{Entry, Status};
+use crate::policy::{clamp, clamp_uses};
 use crate::state::State;
 use crate::sync::Relaxed;
-use crate::{Error, Pinned, Shape, Ticket};
+use crate::{Error, Pinned, Policy, Shape, Ticket};
 
-/// The answer to [`Segment::lookup`].
+/// The answer to [`Segment::lookup`] or [`Segment::claim`].
 #[derive(Debug)]
 #[must_use = "dropping the answer unpins a hit and aborts a fill"]
 pub enum Lookup<'m> {
@@ -38,7 +39,8 @@ impl<'m> Segment<'m> {
     /// Builds an empty segment. Both buffers may have any alignment and any contents.
     ///
     /// Slot `n` starts at byte `n * slot_bytes` of `data`, so the slots are as aligned as that
-    /// buffer and the slot size make them. The segment itself never reads or writes `data`.
+    /// buffer and the slot size make them. Of the segment's own methods, only
+    /// [`shrink`](Self::shrink) reads or writes `data`.
     ///
     /// # Errors
     ///
@@ -50,25 +52,73 @@ impl<'m> Segment<'m> {
 
     /// Counts a use of `key`, and pins its value or offers a slot for it.
     ///
-    /// A miss takes the lowest free slot. If there is none, it examines a few slots and evicts the
-    /// coldest idle key among them, provided that `key` is clearly hotter.
+    /// A miss takes the lowest free slot. If there is none, it evicts an idle key that the
+    /// [`Policy`] values less than `key`.
     ///
     /// Lookups are also the policy's clock, so there is nothing to tick: look a key up once for
     /// each use, and poll with [`get`](Self::get).
     #[inline]
     pub fn lookup(&self, key: u32) -> Lookup<'m> {
+        if self.state.shape.policy() == Policy::Recent {
+            return self.touch_and_claim(key);
+        }
         let Some(pair) = self.state.pair(key) else { return Lookup::Full };
-        let (entry, heat) = (pair.entry(key), self.state.policy.count(pair, key));
+        let (entry, heat) = (pair.entry(key), self.state.frequent.count(pair, key));
         match entry.pin(self.capacity()) {
             Ok(slot) => Lookup::Hit(Pinned::adopt(self.state, key, slot)),
-            Err(_) => self.miss(key, entry, heat),
+            Err(_) => self.frequent_miss(key, entry, heat),
         }
     }
 
-    fn miss(&self, key: u32, entry: &Entry, heat: u32) -> Lookup<'m> {
+    // These two are out of line, so that the inlined hit stays short.
+    fn touch_and_claim(&self, key: u32) -> Lookup<'m> {
+        self.touch(key, 1.0);
+        self.claim(key, 0.0)
+    }
+
+    fn frequent_miss(&self, key: u32, entry: &Entry, heat: u32) -> Lookup<'m> {
+        self.miss(key, entry, || self.state.frequent_victim(key, heat))
+    }
+
+    /// Counts `uses` of `key` and advances the policy's time, without pinning or evicting.
+    ///
+    /// Touch all the keys that are needed together before you [`claim`](Self::claim) any, so that
+    /// one's miss does not evict another. `uses` is clamped to between 0 and 1,024, NaN counts as 0,
+    /// and a key out of range is ignored.
+    pub fn touch(&self, key: u32, uses: f32) {
+        let state = self.state;
+        if key < state.shape.keys() {
+            match state.shape.policy() {
+                Policy::Frequent => state.frequent.touch(key, clamp_uses(uses)),
+                Policy::Recent => state.recent.touch(key, clamp_uses(uses)),
+            }
+        }
+    }
+
+    /// A [`lookup`](Self::lookup) that counts nothing. A miss is judged as if `key` had just had
+    /// `expected_uses` more uses: pass 0 after a [`touch`](Self::touch), and 1 to read ahead.
+    pub fn claim(&self, key: u32, expected_uses: f32) -> Lookup<'m> {
+        let (state, uses) = (self.state, clamp_uses(expected_uses));
+        let Some(entry) = state.entry(key).filter(|_| key < state.shape.keys()) else {
+            return Lookup::Full;
+        };
+        // On a hit this comes to no more than the pin.
+        self.miss(key, entry, || match state.shape.policy() {
+            Policy::Frequent => state.frequent_victim(key, state.frequent.expected(key, uses)),
+            Policy::Recent => state.recent_victim(key, uses),
+        })
+    }
+
+    /// Offers a slot if `key` has none: a free one, or that of the key which `victim` names.
+    fn miss(
+        &self,
+        key: u32,
+        entry: &Entry,
+        victim: impl FnOnce() -> Option<(u32, u32)>,
+    ) -> Lookup<'m> {
         let state = self.state;
         if self.needs_slot(key, entry)
-            && let Some(slot) = state.take_free().or_else(|| state.take_victim(key, heat))
+            && let Some(slot) = state.take_free().or_else(|| state.take_from(victim()?))
             && let Some(ticket) = Ticket::claim(state, key, slot)
         {
             return Lookup::Fill(ticket);
@@ -126,8 +176,17 @@ impl<'m> Segment<'m> {
     /// between 0 and 1, NaN counts as 0, and a key out of range is ignored.
     pub fn seed(&self, key: u32, share: f32) {
         if key < self.state.shape.keys() {
-            self.state.policy.seed(key, share);
+            match self.state.shape.policy() {
+                Policy::Frequent => self.state.frequent.seed(key, share),
+                Policy::Recent => self.state.recent.seed(key, clamp(share, 1.0)),
+            }
         }
+    }
+
+    /// The policy's estimate of the probability that a step uses `key`, from 0 to 1. Give it to
+    /// [`seed`](Self::seed) in a later run to carry on from here. It is 0 for a key out of range.
+    pub fn heat(&self, key: u32) -> f32 {
+        if key < self.state.shape.keys() { self.state.heat(key) } else { 0.0 }
     }
 
     /// The shape that the segment was built with.
@@ -135,7 +194,7 @@ impl<'m> Segment<'m> {
         self.state.shape
     }
 
-    /// The number of slots that may be filled: the shape's, or the last [`resize`](Self::resize).
+    /// The number of slots that may be filled: the shape's, or what it was last resized to.
     #[inline]
     pub fn capacity(&self) -> u32 {
         self.state.capacity()
@@ -155,13 +214,7 @@ impl<'m> Segment<'m> {
     /// The number of slots held by a [`Pinned`] or a [`Ticket`], for finding leaks. It visits every
     /// slot, and is exact when no other call is running.
     pub fn in_use(&self) -> u32 {
-        let held = |&slot: &u32| match self.state.last_owner(slot) {
-            Some((_, Status::Filling { slot: at } | Status::Ready { slot: at, pins: 1.. })) => {
-                at == slot
-            }
-            _ => false,
-        };
-        (0..self.state.shape.slots()).filter(held).count() as u32
+        (0..self.state.shape.slots()).filter(|&slot| self.state.is_held(slot)).count() as u32
     }
 }
 

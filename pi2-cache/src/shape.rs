@@ -1,10 +1,11 @@
 //! A segment's dimensions, and the memory that they take.
 
-use crate::Error;
 use crate::arena::assert_unpadded;
 use crate::free::FreeSet;
+use crate::policy::History;
 use crate::state::{Pair, State};
 use crate::sync::AtomicU32;
+use crate::{Error, Policy};
 
 /// The dimensions of a [`Segment`](crate::Segment), from which its memory can be sized beforehand.
 ///
@@ -27,9 +28,10 @@ pub struct Shape {
     keys: u32,
     slots: u32,
     slot_bytes: usize,
+    policy: Policy,
 }
 
-assert_unpadded!(Shape: u32, u32, usize);
+assert_unpadded!(Shape: u32, u32, usize, Policy);
 
 impl Shape {
     /// The most slots that one segment can have.
@@ -46,7 +48,7 @@ impl Shape {
         if slots > Self::MAX_SLOTS {
             return Err(Error::TooManySlots { slots, max: Self::MAX_SLOTS });
         }
-        let shape = Self { keys, slots, slot_bytes };
+        let shape = Self { keys, slots, slot_bytes, policy: Policy::Frequent };
         let largest = isize::MAX as u64;
         if shape.wide_metadata_bytes() > largest
             || (slot_bytes as u64).saturating_mul(slots as u64) > largest
@@ -54,6 +56,12 @@ impl Shape {
             return Err(Error::Overflow { keys, slots, slot_bytes });
         }
         Ok(shape)
+    }
+
+    /// The same dimensions with another policy. The default is [`Policy::Frequent`].
+    #[must_use]
+    pub const fn with_policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
     }
 
     /// The number of keys.
@@ -73,14 +81,28 @@ impl Shape {
     }
 
     /// The bytes of metadata needed, at any alignment: 6 for each key, a little over 4 for each
-    /// slot, and a few hundred more.
+    /// slot, and a few hundred more. [`Policy::Recent`] adds 8 for each key.
     pub const fn metadata_bytes(&self) -> usize {
-        self.wide_metadata_bytes() as usize
+        // `with_policy` can pass a small address space, and then no buffer is long enough.
+        let bytes = self.wide_metadata_bytes();
+        if bytes > usize::MAX as u64 { usize::MAX } else { bytes as usize }
     }
 
     /// The bytes of data needed: slots times their size, with no padding.
     pub const fn data_bytes(&self) -> usize {
         self.slots as usize * self.slot_bytes
+    }
+
+    #[inline]
+    pub(crate) const fn policy(&self) -> Policy {
+        self.policy
+    }
+
+    pub(crate) const fn histories(&self) -> u32 {
+        match self.policy {
+            Policy::Frequent => 0,
+            Policy::Recent => self.keys,
+        }
     }
 
     pub(crate) const fn pairs(&self) -> u32 {
@@ -94,6 +116,7 @@ impl Shape {
         let words = self.slots + FreeSet::words(self.slots) + 1;
         header as u64
             + self.pairs() as u64 * size_of::<Pair>() as u64
+            + self.histories() as u64 * size_of::<History>() as u64
             + words as u64 * size_of::<AtomicU32>() as u64
     }
 }

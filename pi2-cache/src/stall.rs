@@ -6,7 +6,7 @@ use std::sync::atomic::{self, Ordering};
 use std::sync::mpsc;
 use std::thread;
 
-use crate::{Lookup, Segment, Shape};
+use crate::{Lookup, Policy, Segment, Shape};
 
 thread_local! {
     /// Runs before each of this thread's atomic operations.
@@ -74,7 +74,7 @@ fn every_operation(cache: Segment) {
     }
     fetch(cache, 44);
     let pinned = cache.get(40);
-    cache.resize(SLOTS - 3).unwrap();
+    cache.shrink(SLOTS - 3).unwrap();
     cache.reclaim(|_, bytes| bytes.fill(UNUSED));
     drop(pinned);
     cache.resize(SLOTS).unwrap();
@@ -96,8 +96,8 @@ fn carry_on(cache: Segment) {
 }
 
 /// Returns false if the thread finished in fewer than `steps` operations.
-fn stall_after(steps: u32) -> bool {
-    let shape = Shape::new(KEYS, SLOTS, 1).unwrap();
+fn stall_after(steps: u32, policy: Policy) -> bool {
+    let shape = Shape::new(KEYS, SLOTS, 1).unwrap().with_policy(policy);
     let (mut metadata, mut data) = (vec![0; shape.metadata_bytes()], vec![0; shape.data_bytes()]);
     let cache = Segment::new(shape, &mut metadata, &mut data).unwrap();
     assert!((0..SLOTS - 2).all(|key| fetch(cache, key)));
@@ -130,6 +130,8 @@ fn stall_after(steps: u32) -> bool {
 
 #[test]
 fn a_thread_stalled_at_any_step_blocks_no_other() {
-    let stalls = (0..).take_while(|&steps| stall_after(steps)).count();
-    assert!(stalls > 100, "only {stalls} steps were seen: is the hook in use?");
+    for policy in [Policy::Frequent, Policy::Recent] {
+        let stalls = (0..).take_while(|&steps| stall_after(steps, policy)).count();
+        assert!(stalls > 100, "only {stalls} steps were seen: is the hook in use?");
+    }
 }

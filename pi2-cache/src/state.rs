@@ -10,9 +10,9 @@ use core::ptr::{self, NonNull};
 use crate::arena::{Arena, assert_unpadded};
 use crate::entry::{Entry, Status};
 use crate::free::FreeSet;
-use crate::policy::Policy;
+use crate::policy::{Frequent, History, Recent};
 use crate::sync::{AtomicU32, Relaxed};
-use crate::{Error, Shape};
+use crate::{Error, Policy, Shape};
 
 /// All that is known about two neighbouring keys, together so that a hit touches one cache line.
 pub(crate) struct Pair {
@@ -43,11 +43,13 @@ pub(crate) struct State<'m> {
     /// The key that each slot was last handed to. That key's entry says whether it is still there.
     pub(crate) owners: &'m [AtomicU32],
     pub(crate) free: FreeSet<'m>,
-    pub(crate) policy: Policy<'m>,
+    /// Only the shape's policy is used.
+    pub(crate) frequent: Frequent<'m>,
+    pub(crate) recent: Recent<'m>,
 }
 
 assert_unpadded!(Pair: [u32; 2], u32);
-assert_unpadded!(State: Shape, Data, &[Pair], u32, u32, &[u32], FreeSet, Policy);
+assert_unpadded!(State: Shape, Data, &[Pair], u32, u32, &[u32], FreeSet, Frequent, Recent);
 
 /// The start of the data buffer, which the state borrows exclusively for `'m`.
 struct Data(NonNull<u8>);
@@ -76,8 +78,9 @@ impl<'m> State<'m> {
         let header = arena.uninit::<Self>(1)?.first_mut()?;
         let pairs = arena.filled(shape.pairs(), |pair| Pair {
             entries: [Entry::absent(), Entry::absent()],
-            policy: AtomicU32::new(Policy::initial_word(pair)),
+            policy: AtomicU32::new(Frequent::initial_word(pair)),
         })?;
+        let histories = arena.filled(shape.histories(), |_| History::new())?;
         let owners = arena.filled(shape.slots(), |_| AtomicU32::new(0))?;
         let free = arena.filled(FreeSet::words(shape.slots()), |_| AtomicU32::new(0))?;
         // The policy writes this often, so it goes last, away from the header that lookups read.
@@ -90,7 +93,8 @@ impl<'m> State<'m> {
             len: AtomicU32::new(0),
             owners,
             free: FreeSet::full(shape.slots(), free),
-            policy: Policy::new(pairs, hand),
+            frequent: Frequent::new(pairs, hand),
+            recent: Recent::new(histories, hand),
         }))
     }
 
@@ -122,26 +126,60 @@ impl<'m> State<'m> {
         self.free.take_lowest(self.capacity()).and_then(|slot| self.unless_retired(slot))
     }
 
-    /// Takes the slot of the coldest idle key in a sample, if `key` is worth more at `heat`.
-    pub(crate) fn take_victim(&self, key: u32, heat: u32) -> Option<u32> {
-        if !Policy::admits(heat, 0) {
+    /// Whether a pin or a ticket holds `slot`.
+    pub(crate) fn is_held(&self, slot: u32) -> bool {
+        matches!(
+            self.last_owner(slot),
+            Some((_, Status::Filling { slot: at } | Status::Ready { slot: at, pins: 1.. })) if at == slot
+        )
+    }
+
+    /// Those of `slots` that hold an unpinned value, as (key, slot).
+    pub(crate) fn idle(
+        &self,
+        slots: impl Iterator<Item = u32>,
+    ) -> impl Iterator<Item = (u32, u32)> {
+        slots.filter_map(|slot| {
+            let (key, status) = self.last_owner(slot)?;
+            (status == Status::Ready { slot, pins: 0 }).then_some((key, slot))
+        })
+    }
+
+    /// The policy's estimate of the share of steps that use `key`, which must be in range.
+    pub(crate) fn heat(&self, key: u32) -> f32 {
+        match self.shape.policy() {
+            Policy::Frequent => self.frequent.share(key),
+            Policy::Recent => self.recent.heat(key),
+        }
+    }
+
+    /// The coldest idle key in a sample, and its slot, if `key` is worth more at `heat`.
+    pub(crate) fn frequent_victim(&self, key: u32, heat: u32) -> Option<(u32, u32)> {
+        if !Frequent::admits(heat, 0) {
             return None;
         }
-        let idle = self.policy.sample(key, self.capacity()).filter_map(|slot| {
-            let (owner, status) = self.last_owner(slot)?;
-            (status == Status::Ready { slot, pins: 0 })
-                .then(|| (self.policy.heat(owner), owner, slot))
-        });
-        let (coldest, victim, slot) = idle.min_by_key(|&(heat, ..)| heat)?;
-        if Policy::admits(heat, coldest) && self.evict(victim, slot) {
-            return self.unless_retired(slot);
-        }
-        None
+        let idle = self.idle(self.frequent.sample(key, self.capacity()));
+        let heats = idle.map(|victim| (self.frequent.heat(victim.0), victim));
+        let (coldest, victim) = heats.min_by_key(|&(heat, _)| heat)?;
+        Frequent::admits(heat, coldest).then_some(victim)
+    }
+
+    /// The idle key that is worth least, and its slot, if `key` is worth more after `uses`.
+    pub(crate) fn recent_victim(&self, key: u32, uses: f32) -> Option<(u32, u32)> {
+        let heats =
+            self.idle(0..self.capacity()).map(|victim| (self.recent.heat(victim.0), victim));
+        let (coldest, victim) = heats.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        (self.recent.expected(key, uses) > coldest).then_some(victim)
+    }
+
+    /// Takes `slot` from `key`, if the key is there and idle and the slot is not retired.
+    pub(crate) fn take_from(&self, (key, slot): (u32, u32)) -> Option<u32> {
+        self.evict(key, slot).then(|| self.unless_retired(slot))?
     }
 
     /// Looks at the capacity again once `slot` is ours. If `reclaim` had the slot before us, taking
     /// it synchronised with that thread, so we see its capacity and leave the freed bytes alone.
-    fn unless_retired(&self, slot: u32) -> Option<u32> {
+    pub(crate) fn unless_retired(&self, slot: u32) -> Option<u32> {
         if slot < self.capacity() {
             return Some(slot);
         }
@@ -173,9 +211,20 @@ impl<'m> State<'m> {
         slots.start as usize * stride..slots.end as usize * stride
     }
 
-    /// The bytes of a run of slots, which only their owner may dereference.
+    /// The bytes of a slot, which its owner or the holder of a pin may read.
     #[inline]
-    pub(crate) fn bytes(&self, slots: Range<u32>) -> *mut [u8] {
+    pub(crate) fn bytes(&self, slot: u32) -> *const [u8] {
+        self.pointer(slot..slot + 1)
+    }
+
+    /// The bytes of a run of slots, which only their owner may write.
+    #[inline]
+    pub(crate) fn bytes_mut(&self, slots: Range<u32>) -> *mut [u8] {
+        self.pointer(slots)
+    }
+
+    #[inline]
+    fn pointer(&self, slots: Range<u32>) -> *mut [u8] {
         let range = self.byte_range(slots);
         ptr::slice_from_raw_parts_mut(self.data.0.as_ptr().wrapping_add(range.start), range.len())
     }

@@ -1,7 +1,6 @@
 //! Random calls against a plain model. The model leaves open only what the policy decides: whether
 //! a miss on a full segment is admitted, and which idle slot it takes.
 
-#[expect(dead_code, reason = "the model makes its own lookups")]
 mod common;
 
 use pi2_cache::{Lookup, Pinned, Segment, Ticket};
@@ -13,6 +12,8 @@ const SLOT_BYTES: usize = 3;
 #[derive(Clone, Debug)]
 enum Call {
     Lookup(u32),
+    Touch(u32, f32),
+    Claim(u32, f32),
     Get(u32),
     Reserve(u32),
     Seed(u32, f32),
@@ -20,14 +21,18 @@ enum Call {
     Abort(Index),
     Unpin(Index),
     Resize(Index),
+    Shrink(Index),
     Reclaim,
 }
 
 fn call(keys: u32) -> impl Strategy<Value = Call> {
     // Including one key out of range.
     let key = || 0..=keys;
+    let uses = || prop_oneof![4 => 0.0_f32..4.0, 1 => prop::num::f32::ANY];
     prop_oneof![
         8 => key().prop_map(Call::Lookup),
+        2 => (key(), uses()).prop_map(|(key, uses)| Call::Touch(key, uses)),
+        3 => (key(), uses()).prop_map(|(key, uses)| Call::Claim(key, uses)),
         1 => key().prop_map(Call::Get),
         2 => key().prop_map(Call::Reserve),
         3 => (key(), -0.5_f32..1.5).prop_map(|(key, share)| Call::Seed(key, share)),
@@ -35,6 +40,7 @@ fn call(keys: u32) -> impl Strategy<Value = Call> {
         1 => any::<Index>().prop_map(Call::Abort),
         8 => any::<Index>().prop_map(Call::Unpin),
         1 => any::<Index>().prop_map(Call::Resize),
+        1 => any::<Index>().prop_map(Call::Shrink),
         1 => Just(Call::Reclaim),
     ]
 }
@@ -114,20 +120,55 @@ impl<'m> Model<'m> {
         assert_eq!(waiting, count(retiring, |slot| !matches!(slot, Slot::Free { .. })));
     }
 
+    /// Only idle values move or go, no slot that stays is wasted, and none that goes is hotter than
+    /// an idle one that stays.
+    fn shrink(&mut self, capacity: usize) {
+        let cache = self.cache;
+        cache.shrink(capacity as u32).unwrap();
+        let (mut coldest_kept, mut hottest_lost) = (f32::INFINITY, f32::NEG_INFINITY);
+        let mut moves = Vec::new();
+        for (at, slot) in self.slots.iter_mut().enumerate() {
+            let Slot::Ready { key, byte, pins: 0 } = *slot else { continue };
+            if let Some(value) = cache.get(key) {
+                assert_eq!(*value, [byte; SLOT_BYTES]);
+                assert!(value.slot() as usize == at || at >= capacity);
+                moves.push((value.slot() as usize, *slot));
+                coldest_kept = coldest_kept.min(cache.heat(key));
+            } else {
+                hottest_lost = hottest_lost.max(cache.heat(key));
+            }
+            *slot = Slot::Free { reported: false };
+        }
+        for (to, value) in moves {
+            assert!(to < capacity && matches!(self.slots[to], Slot::Free { .. }));
+            self.slots[to] = value;
+        }
+        assert!(hottest_lost <= coldest_kept + 1e-4, "{hottest_lost} went, {coldest_kept} stayed");
+        let unused = count(&self.slots[..capacity], |slot| matches!(slot, Slot::Free { .. }));
+        assert!(unused == 0 || hottest_lost < 0.0);
+        self.capacity = capacity;
+    }
+
+    fn answered(&mut self, key: u32, answer: Lookup<'m>) {
+        match answer {
+            Lookup::Hit(value) => {
+                assert!(self.is_cached(key));
+                self.pinned(key, value);
+            }
+            Lookup::Fill(ticket) => self.filling(key, ticket),
+            Lookup::Pending => assert!(self.is_filling(key)),
+            Lookup::Full => {
+                assert!(!self.is_cached(key) && !self.is_filling(key));
+                assert_eq!(self.free_slot_for(key), None);
+            }
+        }
+    }
+
     fn apply(&mut self, call: Call) {
         match call {
-            Call::Lookup(key) => match self.cache.lookup(key) {
-                Lookup::Hit(value) => {
-                    assert!(self.is_cached(key));
-                    self.pinned(key, value);
-                }
-                Lookup::Fill(ticket) => self.filling(key, ticket),
-                Lookup::Pending => assert!(self.is_filling(key)),
-                Lookup::Full => {
-                    assert!(!self.is_cached(key) && !self.is_filling(key));
-                    assert_eq!(self.free_slot_for(key), None);
-                }
-            },
+            Call::Lookup(key) => self.answered(key, self.cache.lookup(key)),
+            Call::Touch(key, uses) => self.cache.touch(key, uses),
+            Call::Claim(key, uses) => self.answered(key, self.cache.claim(key, uses)),
             Call::Get(key) => {
                 let value = self.cache.get(key);
                 assert_eq!(value.is_some(), self.is_cached(key));
@@ -161,6 +202,7 @@ impl<'m> Model<'m> {
                 self.capacity = index.index(self.slots.len() + 1);
                 self.cache.resize(self.capacity as u32).unwrap();
             }
+            Call::Shrink(index) => self.shrink(index.index(self.slots.len() + 1)),
             Call::Reclaim => self.reclaim(),
         }
     }
@@ -178,6 +220,7 @@ impl<'m> Model<'m> {
         assert_eq!(cache.len(), count(slots, |slot| matches!(slot, Slot::Ready { .. })));
         assert_eq!(cache.in_use(), count(slots, held));
         assert!((0..=cache.shape().keys()).all(|key| cache.contains(key) == self.is_cached(key)));
+        assert!((0..=cache.shape().keys()).all(|key| (0.0..=1.0).contains(&cache.heat(key))));
         for value in &self.pins {
             let Slot::Ready { byte, .. } = slots[value.slot() as usize] else { panic!() };
             assert_eq!(**value, [byte; SLOT_BYTES]);
@@ -203,8 +246,11 @@ proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn the_segment_agrees_with_the_model((keys, slots, calls) in case()) {
-        common::with_segment(keys, slots, SLOT_BYTES, |cache| {
+    fn the_segment_agrees_with_the_model(
+        (keys, slots, calls) in case(),
+        policy in prop::sample::select(&common::POLICIES),
+    ) {
+        common::with_policy(policy, keys, slots, SLOT_BYTES, |cache| {
             let capacity = slots as usize;
             let slots = vec![Slot::Free { reported: false }; capacity];
             let mut model = Model { cache, slots, capacity, tickets: vec![], pins: vec![] };

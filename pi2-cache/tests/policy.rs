@@ -2,8 +2,8 @@
 
 mod common;
 
-use common::{fetch, with_segment};
-use pi2_cache::Segment;
+use common::{POLICIES, fetch, with_policy, with_segment};
+use pi2_cache::{Lookup, Segment};
 
 fn resident(cache: Segment) -> Vec<u32> {
     (0..cache.shape().keys()).filter(|&key| cache.contains(key)).collect()
@@ -98,6 +98,55 @@ fn steady_traffic_comes_within_a_point_of_the_best_fixed_set() {
                 best += u32::from(key < SLOTS);
             }
             assert!(ours + 1000 > best, "{ours} against {best}: seeded {seeded}, scale {scale}");
+        });
+    }
+}
+
+#[test]
+fn heat_gives_back_the_seed() {
+    for policy in POLICIES {
+        with_policy(policy, 101, 10, 1, |cache| {
+            (0..500).for_each(|step| cache.touch(step % 7, 1.0));
+            (0..=101).for_each(|key| cache.seed(key, key as f32 / 100.0));
+            assert!((0..101).all(|key| (cache.heat(key) - key as f32 / 100.0).abs() < 1e-4));
+            assert_eq!(cache.heat(101), 0.0);
+        });
+    }
+}
+
+#[test]
+fn touches_count_and_claims_do_not() {
+    for policy in POLICIES {
+        with_policy(policy, 100, 1, 1, |cache| {
+            cache.touch(0, 1.0);
+            assert!(cache.heat(0) > 0.0 && cache.is_empty());
+            drop(fetch(cache, 0));
+            let heat = cache.heat(0);
+            assert!((0..1000).all(|_| matches!(cache.claim(1, 0.0), Lookup::Full)));
+            assert!(matches!(cache.claim(0, 9.0), Lookup::Hit(_)));
+            assert!(matches!(cache.claim(1, 9.0), Lookup::Fill(_)), "{policy:?}");
+            assert_eq!((cache.heat(0), cache.heat(1)), (heat, 0.0));
+            (0..1000).for_each(|_| cache.touch(1, 1.0));
+            assert!(cache.heat(0) < heat, "time has passed");
+        });
+    }
+}
+
+#[test]
+fn shrinking_keeps_the_hottest_and_spreads_ties() {
+    for policy in POLICIES {
+        with_policy(policy, 1000, 1000, 3, |cache| {
+            for key in 0..1000 {
+                drop(fetch(cache, key));
+            }
+            (0..1000).for_each(|key| cache.seed(key, if key >= 900 { 0.5 } else { 0.1 }));
+            cache.shrink(400).unwrap();
+            let kept = resident(cache);
+            assert!(kept.iter().all(|&key| *cache.get(key).unwrap() == [key as u8; 3]));
+            let in_layer = |layer| kept.iter().filter(|&&key| key / 100 == layer).count();
+            assert_eq!((kept.len(), in_layer(9)), (400, 100));
+            assert!((0..9).all(|layer| (31..=36).contains(&in_layer(layer))), "{kept:?}");
+            assert!(cache.shrink(1001).is_err());
         });
     }
 }

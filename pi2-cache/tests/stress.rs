@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use common::{fetch, with_segment};
+use common::{POLICIES, fetch, with_policy};
 use pi2_cache::{Lookup, Pinned, Segment};
 
 const KEYS: u32 = 120;
@@ -50,7 +50,8 @@ fn read(cache: Segment, seed: u64, seen: &AtomicUsize) {
 fn resize(cache: Segment, seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
     for _ in 0..CALLS / 50 {
-        cache.resize(if rng.bool() { SLOTS } else { rng.u32(..SLOTS) }).unwrap();
+        let slots = if rng.bool() { SLOTS } else { rng.u32(..SLOTS) };
+        if rng.bool() { cache.resize(slots) } else { cache.shrink(slots) }.unwrap();
         cache.reclaim(|_, bytes| bytes.fill(RUBBISH));
         thread::yield_now();
     }
@@ -59,21 +60,27 @@ fn resize(cache: Segment, seed: u64) {
 
 #[test]
 fn readers_fillers_and_resizers_never_share_a_slot() {
-    with_segment(KEYS, SLOTS, 32, |cache| {
-        let seen = &AtomicUsize::new(0);
-        thread::scope(|scope| {
-            for seed in 0..READERS {
-                scope.spawn(move || read(cache, seed, seen));
-            }
-            for seed in READERS..READERS + 2 {
-                scope.spawn(move || resize(cache, seed));
-            }
-        });
-        assert!(seen.load(Relaxed) > 0);
+    for policy in POLICIES {
+        with_policy(policy, KEYS, SLOTS, 32, |cache| {
+            let seen = &AtomicUsize::new(0);
+            thread::scope(|scope| {
+                for seed in 0..READERS {
+                    scope.spawn(move || read(cache, seed, seen));
+                }
+                for seed in READERS..READERS + 2 {
+                    scope.spawn(move || resize(cache, seed));
+                }
+            });
+            assert!(seen.load(Relaxed) > 0);
 
-        assert_eq!(cache.in_use(), 0);
-        let cached: Vec<_> = (0..KEYS).filter_map(|key| cache.get(key)).inspect(check).collect();
-        let free: Vec<_> = (0..KEYS).filter_map(|key| cache.reserve(key)).collect();
-        assert_eq!((cached.len() as u32, free.len() as u32), (cache.len(), SLOTS - cache.len()));
-    });
+            assert_eq!(cache.in_use(), 0);
+            let cached: Vec<_> =
+                (0..KEYS).filter_map(|key| cache.get(key)).inspect(check).collect();
+            let free: Vec<_> = (0..KEYS).filter_map(|key| cache.reserve(key)).collect();
+            assert_eq!(
+                (cached.len() as u32, free.len() as u32),
+                (cache.len(), SLOTS - cache.len())
+            );
+        });
+    }
 }

@@ -1,6 +1,7 @@
 //! Set-up shared by the tests.
+#![allow(dead_code, reason = "each test uses a part")]
 
-use pi2_cache::{Lookup, Pinned, Segment, Shape};
+use pi2_cache::{Lookup, Pinned, Policy, Segment, Shape};
 
 /// Runs `test` on a new segment over dirty memory.
 pub fn with_segment<R>(
@@ -9,7 +10,19 @@ pub fn with_segment<R>(
     slot_bytes: usize,
     test: impl FnOnce(Segment) -> R,
 ) -> R {
-    let shape = Shape::new(keys, slots, slot_bytes).unwrap();
+    with_policy(Policy::Frequent, keys, slots, slot_bytes, test)
+}
+
+pub const POLICIES: [Policy; 2] = [Policy::Frequent, Policy::Recent];
+
+pub fn with_policy<R>(
+    policy: Policy,
+    keys: u32,
+    slots: u32,
+    slot_bytes: usize,
+    test: impl FnOnce(Segment) -> R,
+) -> R {
+    let shape = Shape::new(keys, slots, slot_bytes).unwrap().with_policy(policy);
     let mut metadata = vec![0xa5; shape.metadata_bytes()];
     let mut data = vec![0xa5; shape.data_bytes()];
     test(Segment::new(shape, &mut metadata, &mut data).unwrap())

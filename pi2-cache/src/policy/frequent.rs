@@ -4,9 +4,6 @@
 //! adds to it, and a hand that goes round the keys once in `keys` lookups takes a fraction away.
 //! Counting time this way stretches the memory where keys are used rarely, as an expert's are, so
 //! that the average key is always judged on the same number of uses.
-//!
-//! Every access here is Relaxed, and most updates are a plain load and store. A race can lose a
-//! count, which may change what is cached but never what a slot holds.
 
 use crate::arena::assert_unpadded;
 use crate::state::Pair;
@@ -28,7 +25,7 @@ const MARGIN: u32 = 8;
 /// The slots that a miss examines.
 const SAMPLES: u32 = 8;
 
-pub(crate) struct Policy<'m> {
+pub(crate) struct Frequent<'m> {
     pairs: &'m [Pair],
     /// What one lookup adds.
     increment: AtomicU32,
@@ -38,9 +35,9 @@ pub(crate) struct Policy<'m> {
     hand: &'m AtomicU32,
 }
 
-assert_unpadded!(Policy: &[Pair], u32, u32, &u32);
+assert_unpadded!(Frequent: &[Pair], u32, u32, &u32);
 
-impl<'m> Policy<'m> {
+impl<'m> Frequent<'m> {
     /// The policy word that a pair starts with. The counts are staggered to spread the ticks.
     pub(crate) fn initial_word(pair: u32) -> u32 {
         pair.wrapping_mul(ONE_LOOKUP)
@@ -53,6 +50,35 @@ impl<'m> Policy<'m> {
     pub(crate) fn heat(&self, key: u32) -> u32 {
         let (word, shift) = self.field(key);
         word.load(Relaxed) >> shift & MAX_HEAT
+    }
+
+    /// A key's heat as the share of steps that use it.
+    pub(crate) fn share(&self, key: u32) -> f32 {
+        self.heat(key) as f32 / MAX_HEAT as f32
+    }
+
+    /// The heat that `key` would have after `uses` more.
+    pub(crate) fn expected(&self, key: u32, uses: f32) -> u32 {
+        (self.heat(key) + self.gain(uses)).min(MAX_HEAT)
+    }
+
+    /// Counts `uses`, which take as much time as the next whole number of lookups.
+    pub(crate) fn touch(&self, key: u32, uses: f32) {
+        let (word, shift) = self.field(key);
+        let old = word.load(Relaxed);
+        let added = self.gain(uses).min(MAX_HEAT - (old >> shift & MAX_HEAT));
+        let lookups = uses as u32 + u32::from(uses > uses as u32 as f32);
+        word.store(
+            (old + (added << shift)).wrapping_add(lookups.wrapping_mul(ONE_LOOKUP)),
+            Relaxed,
+        );
+        for _ in 0..(old / ONE_LOOKUP + lookups) / LOOKUPS_PER_TICK {
+            self.tick(key);
+        }
+    }
+
+    fn gain(&self, uses: f32) -> u32 {
+        (uses * self.increment.load(Relaxed) as f32 + 0.5) as u32
     }
 
     /// Counts a lookup, and returns the heat before it. Admission compares that heat, as the
