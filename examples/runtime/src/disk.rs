@@ -1,9 +1,10 @@
-//! Room on a disk for large files, and clearing up after writers that were killed.
+//! Room on a disk for large files, and clearing up after writers that are killed.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Result, ensure};
 use pi2_io::PackWriter;
@@ -11,10 +12,38 @@ use tempfile::NamedTempFile;
 
 use crate::size::Size;
 
+/// The temporary names that this process has used. Hold it while making a file, so that a signal
+/// cannot come between the two.
+pub fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+    static NAMES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    NAMES.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// Removes this process's unfinished files, and lets it start no other until `end` has run.
+pub fn remove_unfinished(end: impl FnOnce()) {
+    let names = unfinished();
+    // In reverse, since a later one may be about to take an earlier one's name.
+    names.iter().rev().for_each(|name| drop(std::fs::remove_file(name)));
+    end();
+}
+
+/// Starts a pack, which is among the [`unfinished`] files until it gets its name.
+pub fn create_pack(path: &Path, id: u64) -> Result<PackWriter, pi2_io::Error> {
+    let mut names = unfinished();
+    let writer = PackWriter::create(path, id)?;
+    names.extend(writer.temporary_path().map(Path::to_owned));
+    Ok(writer)
+}
+
+/// Removes what killed writers left beside `path`.
+pub fn clear_beside(path: &Path) {
+    // Starting a pack clears its folder, and abandoning it leaves `path` alone.
+    drop(create_pack(path, 0));
+}
+
 /// Removes what killed writers left beside `path`, then refuses a disk that cannot hold `bytes`.
 pub fn make_room(path: &Path, bytes: u64, remedy: &str) -> Result<()> {
-    // Starting a pack clears its folder, and abandoning it leaves `path` alone.
-    drop(PackWriter::create(path, 0));
+    clear_beside(path);
     // Some file systems cannot tell, and say 0.
     if let Ok(free @ 1..) = fs4::available_space(folder_of(path)) {
         let (path, least, free) = (path.display(), Size(bytes), Size(free));
@@ -29,8 +58,10 @@ pub fn partial(path: &Path) -> io::Result<NamedTempFile> {
     let name = format!("pi2-{:016x}.partial", RandomState::new().hash_one(std::process::id()));
     // Opened plainly, so that the file gets the usual permissions.
     let create = |path: &Path| File::create_new(path);
+    let mut names = unfinished();
     let file =
         tempfile::Builder::new().prefix(&name).rand_bytes(0).make_in(folder_of(path), create)?;
+    names.push(file.path().to_owned());
     // Not every file system has locks.
     let _ = file.as_file().try_lock();
     Ok(file)

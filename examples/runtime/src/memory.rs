@@ -65,6 +65,11 @@ pub fn available() -> Option<u64> {
     system.into_iter().chain(container_room()).min()
 }
 
+/// The most that the process could hold: what it has, and what is available.
+pub fn ceiling() -> Option<u64> {
+    Some(available()? + Resident::measure().map_or(0, |resident| resident.now))
+}
+
 fn physical() -> Option<u64> {
     #[cfg(unix)]
     {

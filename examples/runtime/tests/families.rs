@@ -30,13 +30,17 @@ struct Exact<'a>(&'a Source, usize);
 
 impl Exact<'_> {
     /// The neurons that the checkpoint's own predictor leaves out, if it has one.
-    fn skipped(&self, residual: &[f32]) -> Result<Vec<usize>> {
-        let (checkpoint, layer) = (self.0.checkpoint(), format!(".{}.", self.1));
-        let ours = |name: &&str| name.contains(&layer) && name.contains("predictor");
+    fn skipped(&self, expert: u32, x: &[f32]) -> Result<Vec<usize>> {
+        let checkpoint = self.0.checkpoint();
+        let bank = match self.0.spec().router {
+            Some(_) => format!(".{}.block_sparse_moe.experts.{expert}.", self.1),
+            None => format!(".{}.", self.1),
+        };
+        let ours = |name: &&str| name.contains(&bank) && name.contains("predictor");
         let [fc1, fc2] = checkpoint.names().filter(ours).collect::<Vec<_>>()[..] else {
             return Ok(Vec::new());
         };
-        let mut inner = multiply(&checkpoint.read(fc1)?, residual, residual.len());
+        let mut inner = multiply(&checkpoint.read(fc1)?, x, x.len());
         inner.iter_mut().for_each(|value| *value = value.max(0.0));
         let scores = multiply(&checkpoint.read(fc2)?, &inner, inner.len());
         let threshold = checkpoint.config()["sparse_threshold"].as_f64().unwrap() as f32;
@@ -77,7 +81,8 @@ impl Products for Exact<'_> {
                 (None, activation) => activate(activation, up),
             };
             let mut hidden: Vec<_> = up.iter().enumerate().map(neuron).collect();
-            let skipped = self.skipped(&input.residual[row.clone()])?;
+            let read = if spec.ffn.predict_from_residual { input.residual } else { input.x };
+            let skipped = self.skipped(route.expert as _, &read[row.clone()])?;
             skipped.into_iter().for_each(|neuron| hidden[neuron] = 0.0);
             for (out, y) in out[row].iter_mut().zip(multiply(&bank.down, &hidden, hidden.len())) {
                 *out += route.weight * y;
@@ -202,6 +207,46 @@ fn a_checkpoint_s_predictors_skip_the_neurons_that_transformers_was_made_to() ->
             let (predicted, whole) = (median(false)?, median(true)?);
             assert!(predicted < 0.1 && whole > 0.3, "{name}: {predicted}, unpredicted {whole}");
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn turbosparse_mixtral_s_predictors_read_the_input_after_its_norm() -> Result<()> {
+    let name = "predicted_turbosparse_mixtral";
+    let (folder, want) = (Fixture::load(name).write(), read_logits(&fixture_path(name))?);
+    let (source, pack) = (Source::open(folder.path())?, folder.path().join("m.pi2"));
+    let most = errors(&exact_logits(&source)?, &want)[POSITIONS - 9];
+    assert!(most < 0.002, "in f32, it is off by {most}");
+
+    convert::convert(
+        &source,
+        &pack,
+        &convert::Options { quant: Some(Quant::Q8), ..<_>::default() },
+    )?;
+    // The manifest of this one says that they read the residual.
+    let released = fixture_path("../packs/v1-predicted-experts.pi2");
+    for pack in [pack, released] {
+        let median = |exact| anyhow::Ok(errors(&decoded_logits(&pack, exact)?, &want)[40]);
+        let (predicted, whole) = (median(false)?, median(true)?);
+        assert!(predicted < 0.05 && whole > 0.2, "{pack:?}: {predicted}, unpredicted {whole}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_output_matrix_is_taken_for_tied_only_if_all_of_it_is() -> Result<()> {
+    let mut fixture = Fixture::load("llama3");
+    fixture.tensors.push(("lm_head.weight".into(), vec![288, 64], 0.0, 0.0));
+    let (folder, table) = (fixture.write(), fixture.values(0));
+    let path = folder.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&path)?;
+    let start = bytes.windows(64).position(|it| it == [0; 64]).unwrap();
+    for (rows, tied) in [(287, false), (288, true)] {
+        let copied: &[u8] = bytemuck::cast_slice(&table[..rows * 64]);
+        bytes[start..][..copied.len()].copy_from_slice(copied);
+        std::fs::write(&path, &bytes)?;
+        assert_eq!(Source::open(folder.path())?.output().is_none(), tied);
     }
     Ok(())
 }

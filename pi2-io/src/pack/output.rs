@@ -56,6 +56,10 @@ impl Temporary {
         Err(io::ErrorKind::ResourceBusy.into())
     }
 
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
     /// Keeps the disk busy and the page cache small, now that `written` bytes are in the file.
     pub fn write_behind(&mut self, written: u64) -> io::Result<()> {
         if written - self.started >= STEP {

@@ -65,6 +65,11 @@ impl PackWriter {
             Temporary::create(path.as_ref()).map_err(Error::io("create the pack"))?;
         Ok(Self { temporary: Some(temporary), ..Self::new(file, id) })
     }
+
+    /// The name that the file has until it is finished, for a program that removes it on a signal.
+    pub fn temporary_path(&self) -> Option<&Path> {
+        self.temporary.as_ref()?.path()
+    }
 }
 
 impl<W: Write + Seek> PackWriter<W> {

@@ -8,8 +8,8 @@
 //! several threads can share one checkpoint.
 
 mod dequantize;
-mod fingerprint;
 pub mod gguf;
+mod identity;
 pub(crate) mod layout;
 mod safetensors;
 mod source;
@@ -18,12 +18,12 @@ mod tensor;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use crate::text::{TextFiles, Tokenizer};
+pub use identity::Stamp;
 use layout::Layout;
 use source::Source;
 pub(crate) use source::{read_json, refuse_lfs_pointer};
@@ -46,7 +46,6 @@ pub enum BlockFormat {
 /// An open model.
 pub struct Checkpoint {
     contents: Contents,
-    fingerprint: u64,
 }
 
 /// What each format's reader produces.
@@ -74,7 +73,7 @@ impl Checkpoint {
             (folder, Layout::Safetensors(shards)) => safetensors::open(&folder, &shards)?,
             (folder, Layout::Index) => safetensors::open(&folder, &layout::shards(&folder)?)?,
         };
-        Ok(Self { fingerprint: fingerprint::of(&contents)?, contents })
+        Ok(Self { contents })
     }
 
     /// The model's `config.json`, or its equivalent.
@@ -102,18 +101,21 @@ impl Checkpoint {
         self.source_type(name).map(TensorType::bits)
     }
 
-    /// Identifies the configuration, tokenizer and weights, wherever they are kept.
+    /// Hashes the configuration, the tokenizer and every byte of every tensor, wherever they are
+    /// kept.
     ///
-    /// It covers a sample of every tensor, so it tells apart models that were trained or quantised
-    /// differently. To notice a few weights edited in place, also compare
-    /// [`modified`](Self::modified).
-    pub fn fingerprint(&self) -> u64 {
-        self.fingerprint
+    /// # Errors
+    /// A file cannot be read.
+    pub fn fingerprint(&self) -> Result<u64> {
+        identity::fingerprint(&self.contents)
     }
 
-    /// When the weights were last written, if the file system knows.
-    pub fn modified(&self) -> Option<SystemTime> {
-        self.contents.files.iter().filter_map(Source::modified).max()
+    /// Looks at the files as they are now. While that gives the same, so does the fingerprint.
+    ///
+    /// # Errors
+    /// A file cannot be read.
+    pub fn stamp(&self) -> Result<Stamp> {
+        identity::stamp(&self.contents)
     }
 
     /// Reads a whole tensor.

@@ -4,7 +4,6 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
@@ -39,10 +38,6 @@ impl Source {
         anyhow!(
             "{self} is cut short (it needs at least {needed} bytes); delete it and download it again"
         )
-    }
-
-    pub(super) fn modified(&self) -> Option<SystemTime> {
-        self.file.metadata().ok()?.modified().ok()
     }
 }
 

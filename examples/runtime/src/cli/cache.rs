@@ -1,67 +1,229 @@
 //! The user's cache folder, and the packs that are converted into it on first use.
+//!
+//! A pack in `packs` is named by its id, which takes reading the whole source. So `sources` holds a
+//! record of the pack that each source gave, which counts while the source's stamp is the same.
 
 use std::fs::{self, File};
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::UNIX_EPOCH;
+use std::process::Stdio;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
-use pi2_io::Backend;
+use pi2_io::{Backend, Error};
 use twox_hash::XxHash3_64;
 
 use super::convert::{check, find, is_pack};
-use super::{Stop, note};
-use crate::convert::{Options, Recipe};
+use super::{Stop, child, note, stdout, verify};
+use crate::checkpoint::Checkpoint;
+use crate::convert::{Conversion, Options, REVISION, Recipe};
 use crate::pack::ModelFile;
+use crate::size::Size;
 use crate::source::Source;
+use crate::{disk, memory};
 
-/// The pack that `model` names, converting it first if need be.
-pub(super) fn pack_for(model: &Path, options: &Options) -> Result<PathBuf> {
+/// The cached pack that this process has opened.
+static IN_USE: Mutex<Option<(Request, PathBuf)>> = Mutex::new(None);
+
+/// The pack that `model` names. It is converted first if need be, within `memory` if it can be.
+pub(super) fn pack_for(model: &Path, options: &Options, memory: Option<Size>) -> Result<PathBuf> {
+    let (pack, request) = locate(model, options, memory)?;
+    let Some(request) = request else { return Ok(pack) };
+    let pack = match ModelFile::open(&pack, Backend::Auto) {
+        // The system's refusals say nothing of the pack.
+        Err(error) if !matches!(cause(&error), Some(Error::Io { .. } | Error::Unavailable(..))) => {
+            request.remake(&pack, error.root_cause())?
+        }
+        _ => pack,
+    };
+    *IN_USE.lock().unwrap_or_else(|it| it.into_inner()) = Some((request, pack.clone()));
+    Ok(pack)
+}
+
+/// The same, but a damaged pack is left as it is. Also says whether it is in the cache.
+pub(super) fn pack_as_it_is(model: &Path, options: &Options) -> Result<(PathBuf, bool)> {
+    locate(model, options, None).map(|(pack, request)| (pack, request.is_some()))
+}
+
+/// Runs `command`, and once more if it met damage in a cached pack before it printed anything.
+pub(super) fn retrying(command: impl Fn() -> Result<()>) -> Result<()> {
+    match command() {
+        Err(error) if !stdout::is_used() && repair(&error)? => command(),
+        outcome => outcome,
+    }
+}
+
+/// Makes a cached pack again if `error` came of damage to it. Returns what is left to report.
+pub(super) fn after_failure(error: anyhow::Error) -> anyhow::Error {
+    match repair(&error) {
+        Ok(true) => error.context("the damaged pack has been replaced, so run the command again"),
+        Ok(false) => error,
+        Err(next) => next,
+    }
+}
+
+fn repair(error: &anyhow::Error) -> Result<bool> {
+    use Error::{Checksum, Device, Malformed, ShortRead, Truncated};
+    let Some(Checksum(_) | Malformed(_) | Truncated { .. } | ShortRead { .. } | Device { .. }) =
+        cause(error)
+    else {
+        return Ok(false);
+    };
+    let in_use = IN_USE.lock().unwrap_or_else(|it| it.into_inner()).take();
+    let Some((request, pack)) = in_use else { return Ok(false) };
+    // The fault may have been the transfer's, or another process may have replaced the pack.
+    let damage = match verify::damage(&pack) {
+        Ok(damaged) if damaged.is_empty() => return Ok(false),
+        Ok(damaged) => verify::list(&damaged),
+        Err(error) => error.root_cause().to_string(),
+    };
+    request.remake(&pack, damage).map(|_| true)
+}
+
+/// The failure to read a pack that lies behind `error`.
+fn cause(error: &anyhow::Error) -> Option<Error> {
+    error.chain().find_map(|error| match error.downcast_ref() {
+        Some(pi2_sched::Error::Io(error)) => Some(*error),
+        _ => error.downcast_ref().copied(),
+    })
+}
+
+fn locate(
+    model: &Path,
+    options: &Options,
+    memory: Option<Size>,
+) -> Result<(PathBuf, Option<Request>)> {
     check(options)?;
-    let path = find(model)?;
-    if is_pack(&path) {
+    let source = find(model)?;
+    if is_pack(&source) {
         if !options.arguments().is_empty() {
             return Err(Stop::Usage("conversion options do not apply to a finished pack").into());
         }
-        return Ok(path);
+        return Ok((source, None));
+    }
+    let calibration = options.calibration.as_deref().map(rereadable).transpose()?;
+    let options = Options { calibration, ..options.clone() };
+    let request = Request { model: model.to_owned(), source, options, memory };
+    Ok((request.pack()?, Some(request)))
+}
+
+/// A source, and how it is to be converted.
+struct Request {
+    /// As the user named it.
+    model: PathBuf,
+    source: PathBuf,
+    options: Options,
+    memory: Option<Size>,
+}
+
+impl Request {
+    fn pack(&self) -> Result<PathBuf> {
+        let (home, stamp) = (home()?, Checkpoint::open(&self.source)?.stamp()?);
+        let mut hash = XxHash3_64::new();
+        (fs::canonicalize(&self.source)?, self.options.arguments()).hash(&mut hash);
+        let record = home.join(format!("sources/{:016x}", hash.finish()));
+        (REVISION, stamp.hash).hash(&mut hash);
+        if let Some(path) = &self.options.calibration {
+            hash_file(path, &mut hash)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        let (state, packs) = (format!("{:016x} ", hash.finish()), home.join("packs"));
+
+        let recorded = fs::read_to_string(&record).unwrap_or_default();
+        let known = recorded.strip_prefix(&state).map(|name| packs.join(name));
+        if let Some(pack) = known.filter(|pack| pack.is_file()) {
+            return Ok(pack);
+        }
+        let name = self.ask_child(&packs)?;
+        if stamp.is_settled {
+            // Without the record, or with a part of it, the next run only reads the source again.
+            let _ = fs::create_dir_all(home.join("sources"))
+                .and_then(|()| fs::write(&record, state + &name));
+        }
+        Ok(packs.join(name))
     }
 
-    let calibration = options.calibration.as_deref().map(rereadable).transpose()?;
-    let options = &Options { calibration, ..options.clone() };
-    let folder = home()?.join("packs");
-    let pack = folder.join(cached_name(model, &Source::open(&path)?, options)?);
-    let usable = || ModelFile::open(&pack, Backend::Auto).is_ok();
-    if usable() {
-        return Ok(pack);
+    /// Has another process run [`provide`], so that the memory is given back whole.
+    fn ask_child(&self, packs: &Path) -> Result<String> {
+        let held = memory::Resident::measure().map_or(0, |resident| resident.now);
+        let left = self.memory.map(|Size(all)| format!("--within={}", all.saturating_sub(held)));
+        let output = child::run(|command| {
+            let mut name = std::ffi::OsString::from("--first-use=");
+            name.push(&self.model);
+            command.arg("convert").args(self.options.arguments()).args(left).arg(name);
+            command.arg("-o").arg(packs).arg("--").arg(&self.source).stderr(Stdio::inherit())
+        });
+        let output = output.context("cannot start the conversion; run `pi2 convert` yourself")?;
+        match output.status {
+            status if status.success() => Ok(String::from_utf8(output.stdout)?),
+            status if status.code() == Some(1) => Err(Stop::Reported.into()),
+            status => {
+                disk::clear_beside(&packs.join("any"));
+                bail!("the conversion ended early ({status}); was memory short?")
+            }
+        }
     }
-    let lock = fs::create_dir_all(&folder).and_then(|()| File::create(pack.with_extension("lock")));
-    let lock = lock
+
+    fn remake(&self, pack: &Path, damage: impl std::fmt::Display) -> Result<PathBuf> {
+        note(format!("the cached pack {} is damaged: {damage}", pack.display()));
+        match fs::remove_file(pack) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot remove {}", pack.display()))
+            }
+            _ => self.pack(),
+        }
+    }
+}
+
+/// The child's part: returns the name of the pack of `source` in `folder`, and makes it if it is
+/// not there. The user called the source `model`.
+pub(super) fn provide(
+    (model, source): (&Path, &Source),
+    options: &Options,
+    folder: &Path,
+    within: Option<Size>,
+) -> Result<String> {
+    let recipe = Recipe::new(source, options)?;
+    let name_of = |id: u64| format!("{}-{}-{id:016x}.pi2", plain_name(model), recipe.quant);
+    // The second computes the same, and is what a short budget leaves.
+    let names = [recipe.id(), recipe.without_report(source).id()].map(name_of);
+    let existing = || names.iter().find(|name| folder.join(name).is_file()).cloned();
+    if let Some(name) = existing() {
+        return Ok(name);
+    }
+    let lock = folder.join(&names[0]).with_extension("lock");
+    let lock = (fs::create_dir_all(folder).and_then(|()| File::create(lock)))
         .with_context(|| format!("cannot write to {}; set PI2_HOME elsewhere", folder.display()))?;
     // Without locks two processes only do the same work twice, as a pack appears by a rename.
     if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
         note("waiting for another process that is converting this model");
         lock.lock()?;
     }
-    if !usable() {
-        note(format!("converting {} for this and later runs", model.display()));
-        convert_in_child(&path, &pack, options, lock)?;
+    if let Some(name) = existing() {
+        return Ok(name);
     }
-    Ok(pack)
+
+    note(format!("converting {} for this and later runs", model.display()));
+    let mut conversion = Conversion::new(source, recipe.clone())?;
+    let limit = within.into_iter().chain(memory::ceiling().map(Size)).min();
+    if limit.is_some_and(|limit| conversion.memory() > limit) {
+        conversion.drop_report();
+    }
+    conversion.check_memory(memory::ceiling().map(Size))?;
+    if within.is_some_and(|within| conversion.memory() > within) {
+        let needed = conversion.memory();
+        note(format!("this once it takes up to {needed}, which is over --memory and is free"));
+    }
+    let name = name_of(conversion.id());
+    super::convert::write(conversion, &folder.join(&name)).map(|()| name)
 }
 
-/// Another process does the work, so that its memory does not count against `--memory`. It holds
-/// the lock too, in case it outlives this one.
-fn convert_in_child(source: &Path, pack: &Path, options: &Options, lock: File) -> Result<()> {
-    let mut child = Command::new(std::env::current_exe()?);
-    child.arg("convert").args(options.arguments()).arg("-o").arg(pack).arg("--").arg(source);
-    let status = child.stdin(lock).stdout(Stdio::null()).status();
-    match status.context("cannot start the conversion; run `pi2 convert` yourself")? {
-        status if status.success() => Ok(()),
-        status if status.code() == Some(1) => Err(Stop::Reported.into()),
-        status => bail!("the conversion ended early ({status}); was memory short?"),
-    }
+fn plain_name(model: &Path) -> String {
+    let model = fs::canonicalize(model).unwrap_or_else(|_| model.to_owned());
+    let name = model.file_name().unwrap_or_default().to_string_lossy();
+    let plain = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
+    name.chars().map(plain).take(80).collect()
 }
 
 /// The calibration file by a name that means the same to the child, which reads it again.
@@ -73,26 +235,6 @@ fn rereadable(path: &Path) -> Result<PathBuf> {
         path.display()
     );
     fs::canonicalize(path).with_context(failed)
-}
-
-/// The pack's id only samples the weights, so their time of change is part of the name.
-fn cached_name(model: &Path, source: &Source, options: &Options) -> Result<String> {
-    let changed = source.checkpoint().modified().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
-    // A recipe would hold the whole calibration text, which counts against `--memory` here.
-    let recipe = Recipe::new(source, &Options { calibration: None, ..options.clone() })?;
-    let mut key = recipe.id ^ changed.map_or(0, |time| time.as_nanos() as u64);
-    if let Some(path) = &options.calibration {
-        let mut hash = XxHash3_64::with_seed(key);
-        // The text changes the default rounding, so the recipe's may not be the pack's.
-        options.rounding.hash(&mut hash);
-        hash_file(path, &mut hash).with_context(|| format!("cannot read {}", path.display()))?;
-        key = hash.finish();
-    }
-    let model = fs::canonicalize(model).unwrap_or_else(|_| model.to_owned());
-    let name = model.file_name().unwrap_or_default().to_string_lossy();
-    let plain = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
-    let name: String = name.chars().map(plain).take(80).collect();
-    Ok(format!("{name}-{}-{key:016x}.pi2", recipe.quant))
 }
 
 fn hash_file(path: &Path, hash: &mut impl Hasher) -> io::Result<()> {

@@ -8,11 +8,11 @@ use anyhow::{Context, Result, ensure};
 use pi2_io::Error::{Io, NotAPack};
 use pi2_io::{Backend, Pack};
 
-use super::{Stop, note};
-use crate::convert::{self, Options, Quant, Rounding};
-use crate::hub;
+use super::{Stop, cache, child, note, print};
+use crate::convert::{Conversion, Options, Quant, Recipe, Report, Rounding};
 use crate::size::Size;
 use crate::source::Source;
+use crate::{hub, memory};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -23,12 +23,22 @@ pub(super) struct Args {
     output: PathBuf,
     #[command(flatten)]
     options: Options,
+    /// For a parent process: what its user called the source. The output is the cache's folder
+    #[arg(long, hide = true)]
+    first_use: Option<PathBuf>,
+    /// For a parent process: what it has left of --memory
+    #[arg(long, hide = true, requires = "first_use")]
+    within: Option<Size>,
 }
 
 pub(super) fn convert(args: &Args) -> Result<()> {
-    let Args { source, output, options } = args;
+    let Args { source, output, options, first_use, within } = args;
     check(options)?;
     let path = find(source)?;
+    child::clear_up_on_signals()?;
+    if let Some(model) = first_use {
+        return print(&cache::provide((model, &Source::open(&path)?), options, output, *within)?);
+    }
     ensure!(!is_pack(&path), "{} is a pack already; convert the original model", path.display());
     // A slip of the hand must not replace the model itself, or anything else of value.
     let occupied = fs::metadata(output).is_ok_and(|found| found.is_file() && found.len() > 0);
@@ -37,9 +47,17 @@ pub(super) fn convert(args: &Args) -> Result<()> {
         "{} exists and is not a pack; remove it or choose another name",
         output.display()
     );
+    let source = Source::open(&path)?;
+    let conversion = Conversion::new(&source, Recipe::new(&source, options)?)?;
+    conversion.check_memory(memory::ceiling().map(Size))?;
+    write(conversion, output)
+}
+
+/// Carries out `conversion`, and reports on it.
+pub(super) fn write(conversion: Conversion, output: &Path) -> Result<()> {
     let started = Instant::now();
-    let report = convert::convert(&Source::open(&path)?, output, options)?;
-    for (label, line) in report.iter().flat_map(convert::Report::lines) {
+    let report = conversion.write(output)?;
+    for (label, line) in report.iter().flat_map(Report::lines) {
         note(format!("{label:<12} {line}"));
     }
     let (size, seconds) = (Size(fs::metadata(output)?.len()), started.elapsed().as_secs_f64());

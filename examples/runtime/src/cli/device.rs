@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +14,7 @@ use pi2_sched::plan::Device;
 use serde::{Deserialize, Serialize};
 
 use super::cache::home;
-use super::note;
+use super::{child, note};
 use crate::pack::{self, ModelFile, Simulation};
 use crate::text;
 
@@ -111,10 +110,11 @@ impl Setting<'_> {
         }
         note("measuring this device for this and later runs");
         // In another process, so that its memory does not count against `--memory`.
-        let mut child = Command::new(std::env::current_exe()?);
-        child.args(["probe", "--io", backend.name(), "--kernels", self.kernels.name()]);
-        child.args(self.simulated().iter().flat_map(|name| ["--simulate", name]));
-        let output = child.arg("--").arg(&self.file.path).stdin(Stdio::null()).output()?;
+        let output = child::run(|child| {
+            child.args(["probe", "--io", backend.name(), "--kernels", self.kernels.name()]);
+            child.args(self.simulated().iter().flat_map(|name| ["--simulate", name]));
+            child.arg("--").arg(&self.file.path)
+        })?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint = complaint.trim().trim_start_matches("error: ");
         ensure!(output.status.success(), "cannot measure this device: {complaint}");

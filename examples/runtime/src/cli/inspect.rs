@@ -1,7 +1,7 @@
 //! `pi2 inspect`.
 
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use pi2_io::Backend;
@@ -9,18 +9,21 @@ use pi2_sched::{BankId, BankInfo};
 use serde::Serialize;
 use serde_json::json;
 
-use super::print;
+use super::{cache, print};
+use crate::convert;
 use crate::pack::{self, Manifest};
 use crate::size::Size;
 use crate::spec::Spec;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A pack, as `pi2 convert` or the libraries write
-    pack: PathBuf,
+    /// A pack, or a model folder, GGUF file or Hugging Face id whose cached pack to describe
+    model: PathBuf,
     /// Print one JSON object and no text
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    conversion: convert::Options,
 }
 
 /// One layer's FFN. Shares and errors are means over its experts, and the predictor named is
@@ -118,12 +121,13 @@ impl Layer {
 }
 
 pub(super) fn inspect(args: &Args) -> Result<()> {
-    let text = describe(args).with_context(|| args.pack.display().to_string())?;
+    let pack = cache::pack_for(&args.model, &args.conversion, None)?;
+    let text = describe(&pack, args).with_context(|| pack.display().to_string())?;
     print(&(text + "\n"))
 }
 
-fn describe(args: &Args) -> Result<String> {
-    let mut pack = pack::open(&args.pack, Backend::Auto, None)?;
+fn describe(path: &Path, args: &Args) -> Result<String> {
+    let mut pack = pack::open(path, Backend::Auto, None)?;
     // A pack made by another program has only the FFNs.
     let manifest = Manifest::read(&mut pack)?;
     let banks =

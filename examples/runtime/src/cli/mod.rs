@@ -4,6 +4,7 @@ mod accelerator;
 mod bench;
 mod cache;
 mod chat;
+mod child;
 mod convert;
 mod device;
 mod generate;
@@ -92,19 +93,20 @@ pub fn main_with<L: Args + Loader>() -> ExitCode {
     unsafe {
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
     }
+    child::follow_parent();
     let outcome = match Cli::<L>::parse().command {
         Command::Run(it) => run::run(&it.args, &it.loader),
         Command::Chat(it) => chat::chat(&it.args, &it.loader),
         Command::Convert(args) => convert::convert(&args),
         Command::Perplexity(it) => perplexity::perplexity(&it.args, &it.loader),
-        Command::Bench(it) => bench::bench(&it.args, &it.loader),
-        Command::Plan(args) => plan::plan(&args),
+        Command::Bench(it) => cache::retrying(|| bench::bench(&it.args, &it.loader)),
+        Command::Plan(args) => cache::retrying(|| plan::plan(&args)),
         Command::Probe(args) => device::probe(&args),
-        Command::Inspect(args) => inspect::inspect(&args),
+        Command::Inspect(args) => cache::retrying(|| inspect::inspect(&args)),
         Command::Verify(args) => verify::verify(&args),
         Command::Synth(args) => synth::synth(&args),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome.map_err(cache::after_failure) else { return ExitCode::SUCCESS };
     match error.downcast_ref() {
         Some(Stop::PipeClosed) => ExitCode::SUCCESS,
         Some(Stop::Reported) => ExitCode::FAILURE,

@@ -82,7 +82,7 @@ impl ModelArgs {
     /// Opens the model's pack, converting it first if need be.
     pub fn open(&self) -> Result<ModelFile> {
         let Machine { io, simulate, .. } = self.machine;
-        ModelFile::simulate(&pack_for(&self.model, &self.conversion)?, io, simulate)
+        ModelFile::simulate(&pack_for(&self.model, &self.conversion, self.memory)?, io, simulate)
     }
 
     /// Plans `options` for this device, where that can matter.

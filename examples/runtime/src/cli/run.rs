@@ -72,6 +72,10 @@ pub(super) fn context_for(spec: &Spec, prompt: usize, answer: usize) -> usize {
 
 pub(super) fn run(args: &Args, loader: &dyn Loader) -> Result<()> {
     let text = args.prompt()?;
+    super::cache::retrying(|| answer(args, loader, &text))
+}
+
+fn answer(args: &Args, loader: &dyn Loader, text: &str) -> Result<()> {
     let mut file = args.model.open()?;
     let (mut tokenizer, spec) = (file.tokenizer()?, file.spec());
     tokenizer.stop_after(args.model.ctx.unwrap_or(spec.context) + OVERFLOW);
@@ -79,11 +83,11 @@ pub(super) fn run(args: &Args, loader: &dyn Loader) -> Result<()> {
     let chat = !args.raw && (tokenizer.has_chat_template() || args.system.is_some());
     let prompt = if chat {
         let system = args.system.iter().map(Message::system);
-        tokenizer.encode_chat(&system.chain([Message::user(&text)]).collect::<Vec<_>>())?
+        tokenizer.encode_chat(&system.chain([Message::user(text)]).collect::<Vec<_>>())?
     } else if args.raw {
-        tokenizer.encode_raw(&text)?
+        tokenizer.encode_raw(text)?
     } else {
-        tokenizer.encode_plain(&text)?
+        tokenizer.encode_plain(text)?
     };
     ensure!(!prompt.is_empty() && (args.raw || !text.is_empty()), "the prompt is empty");
 

@@ -3,15 +3,23 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The real standard output, once descriptor 1 leads nowhere.
 static SET_ASIDE: OnceLock<File> = OnceLock::new();
+static USED: AtomicBool = AtomicBool::new(false);
+
+/// Whether anything has been written.
+pub(super) fn is_used() -> bool {
+    USED.load(Relaxed)
+}
 
 pub(super) fn is_terminal() -> bool {
     SET_ASIDE.get().map_or_else(|| io::stdout().is_terminal(), File::is_terminal)
 }
 
 pub(super) fn write(bytes: &[u8]) -> io::Result<()> {
+    USED.fetch_or(!bytes.is_empty(), Relaxed);
     let mut out = io::stdout().lock();
     match SET_ASIDE.get() {
         Some(mut file) => file.write_all(bytes),

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
 use pi2_io::Backend;
 
-use super::{Stop, note};
+use super::{Stop, child, note};
 use crate::pack::ModelFile;
 use crate::size::Size;
 use crate::synth::{NOTE, Shape, Synth};
@@ -80,6 +80,7 @@ pub(super) fn synth(args: &Args) -> Result<()> {
         "{} exists and is not a synthetic model; remove it or choose another name",
         path.display()
     );
+    child::clear_up_on_signals()?;
     let started = Instant::now();
     let reader = if args.gguf || path.extension().is_some_and(|it| it == "gguf") {
         synth.write_gguf(path).map(|()| "llama-bench -m")?

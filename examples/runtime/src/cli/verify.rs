@@ -1,31 +1,33 @@
 //! `pi2 verify`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use pi2_io::{Backend, Error, Part};
 use serde::Serialize;
 use serde_json::json;
 
-use super::print;
+use super::{cache, print};
 use crate::pack::{self, Manifest, Pack};
-use crate::progress;
 use crate::size::Size;
+use crate::{convert, progress};
 
 /// How many damaged parts the error names. JSON has them all.
 const NAMED: usize = 5;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A pack, as `pi2 convert` writes
-    pack: PathBuf,
+    /// A pack, or a model folder, GGUF file or Hugging Face id whose cached pack to check
+    model: PathBuf,
     /// Print one JSON object and no text
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    conversion: convert::Options,
 }
 
 #[derive(Serialize)]
-struct Damage {
+pub(super) struct Damage {
     /// What the model lost.
     part: String,
     /// What was found, and where in the pack.
@@ -33,28 +35,46 @@ struct Damage {
 }
 
 pub(super) fn verify(args: &Args) -> Result<()> {
-    let path = args.pack.display();
-    let damaged = match pack::open(&args.pack, Backend::Auto, None) {
-        Ok(mut pack) => check(&mut pack).with_context(|| path.to_string())?,
-        Err(error @ Error::Truncated { .. }) => vec![Damage::new("its end", error)],
-        Err(error @ (Error::Checksum(part) | Error::Malformed(part))) => {
-            vec![Damage::new(part, error)]
-        }
-        Err(error) => return Err(error).context(path.to_string()),
+    let (pack, is_cached) = cache::pack_as_it_is(&args.model, &args.conversion)?;
+    let (path, damaged) = (pack.display(), damage(&pack)?);
+    let (sound, size) = (damaged.is_empty(), pack.metadata()?.len());
+    let printed = match (args.json, sound) {
+        (true, _) => print(&format!(
+            "{}\n",
+            json!({ "sound": sound, "file_bytes": size, "damaged": damaged })
+        )),
+        (false, true) => print(&format!("{path} is sound ({})\n", Size(size))),
+        (false, false) => Ok(()),
     };
-    let (sound, size) = (damaged.is_empty(), args.pack.metadata()?.len());
-    if args.json {
-        print(&format!("{}\n", json!({ "sound": sound, "file_bytes": size, "damaged": damaged })))?;
-    } else if sound {
-        print(&format!("{path} is sound ({})\n", Size(size)))?;
-    }
+    // The status tells of damage even if nobody reads the output.
     if sound {
-        return Ok(());
+        return printed;
     }
+    let remedy = match is_cached {
+        true => "delete it, and the next run makes it again",
+        false => "copy it or convert the model again",
+    };
+    bail!("{path} is damaged in {}; {remedy}", list(&damaged))
+}
+
+/// Reads all of a pack.
+pub(super) fn damage(pack: &Path) -> Result<Vec<Damage>> {
+    match pack::open(pack, Backend::Auto, None) {
+        Ok(mut pack) => check(&mut pack),
+        Err(error @ Error::Truncated { .. }) => Ok(vec![Damage::new("its end", error)]),
+        Err(error @ (Error::Checksum(part) | Error::Malformed(part))) => {
+            Ok(vec![Damage::new(part, error)])
+        }
+        Err(error) => Err(error.into()),
+    }
+    .with_context(|| pack.display().to_string())
+}
+
+/// Names the first few.
+pub(super) fn list(damaged: &[Damage]) -> String {
     let named = damaged.iter().take(NAMED).map(|it| format!("{} ({})", it.part, it.problem));
     let others = (damaged.len() > NAMED).then(|| format!("and {} more", damaged.len() - NAMED));
-    let list = named.chain(others).collect::<Vec<_>>().join(", ");
-    bail!("{path} is damaged in {list}; copy it or convert the model again")
+    named.chain(others).collect::<Vec<_>>().join(", ")
 }
 
 /// Goes on past damage, so that all of it is found.

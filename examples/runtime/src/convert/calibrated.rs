@@ -11,8 +11,9 @@ use super::corpus::Sequences;
 use super::layer::{Layer, Streams};
 use super::report::{Loss, Report};
 use super::stream::{Stage, Stream};
-use super::{Options, Quant, Recipe, plain};
+use super::{Recipe, plain};
 use crate::attention::KvCache;
+use crate::disk;
 use crate::math::Math;
 use crate::model::{self, Forward, Model};
 use crate::pack::{ModelFile, ModelWriter, Owner, Quantized};
@@ -21,6 +22,11 @@ use crate::size::{CacheSize, Size};
 use crate::source::{Source, Tensor};
 use crate::spec::{Dense, Stack};
 use crate::text::Tokenizer;
+
+/// The most tokens in a decoder's sample.
+pub(super) const LONGEST_ANSWER: usize = 64;
+/// The cache of the model that generates them.
+pub(super) const DRAFT_CACHE: Size = Size(512 << 20);
 
 /// Writes every tensor. `inputs` has the sequences of each of the model's stacks.
 pub(super) fn write(
@@ -111,35 +117,37 @@ fn embed(exact: Tensor, rounded: &Quantized, sequences: &Sequences) -> Result<[V
 /// A decoder's samples: its greedy answers to `prompts`, from a plain 8-bit pack in `folder`.
 pub(super) fn answers(
     source: &Source,
+    recipe: &Recipe,
     tokenizer: Option<&Tokenizer>,
     prompts: &Sequences,
     folder: &Path,
 ) -> Result<Sequences> {
     /// An answer that ends sooner goes on, so that there are samples enough.
     const SHORTEST: usize = 8;
-    const LONGEST: usize = 64;
     let spec = source.spec();
     let start = spec.encoder.context("the model has no encoder")?.start_token;
     // Only a name, which the draft has from when it is finished until it is open. So a conversion
     // that is killed does not leave it behind.
     let draft = tempfile::Builder::new().prefix(".pi2-draft").make_in(folder, |_| Ok(()))?;
     let draft = draft.into_temp_path();
-    let mut pack = ModelWriter::create(&draft, 0, spec.clone())?;
-    let options = Options { quant: Some(Quant::Q8), no_calibration: true, ..Options::default() };
-    plain::write(source, &Recipe::new(source, &options)?, &mut pack)?;
+    disk::unfinished().push(draft.to_path_buf());
+    let recipe = recipe.draft();
+    let mut pack = ModelWriter::create(&draft, recipe.id(), spec.clone())?;
+    plain::write(source, &recipe, &mut pack)?;
     pack.finish()?;
     let file = ModelFile::open(&draft, Backend::Auto)?;
     drop(draft);
 
-    let cache = Some(CacheSize::Bytes(Size(512 << 20)));
-    let options = model::Options { cache, ..model::Options::new(prompts.longest().max(LONGEST)) };
+    let cache = Some(CacheSize::Bytes(DRAFT_CACHE));
+    let options =
+        model::Options { cache, ..model::Options::new(prompts.longest().max(LONGEST_ANSWER)) };
     let mut model = Model::load(file, options)?;
     let math = Math::detect();
     let bar = progress::bar("generating samples", prompts.spans.len() as u64);
     let answer = |prompt: &[u32]| {
         model.encode(prompt, None)?;
         let mut answer = vec![start];
-        while answer.len() < LONGEST.min(2 * prompt.len()).max(SHORTEST) {
+        while answer.len() < LONGEST_ANSWER.min(2 * prompt.len()).max(SHORTEST) {
             let next = math.argmax(model.feed(&answer[answer.len() - 1..], None)?) as u32;
             if tokenizer.is_some_and(|it| it.is_end(next)) && answer.len() >= SHORTEST {
                 break;

@@ -27,6 +27,7 @@ const FEWEST_TOKENS: usize = 512;
 const FEWEST_DISTINCT: usize = 16;
 
 /// The calibration text.
+#[derive(Clone)]
 pub(super) enum Corpus {
     BuiltIn,
     File { name: String, text: String },

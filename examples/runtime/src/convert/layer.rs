@@ -199,7 +199,7 @@ impl Layer<'_> {
         // read the same input.
         let predicts = self.recipe.predicts(spec)
             && spec.stack_of(self.index) == Stack::Decoder
-            && own.is_some() == spec.ffn.predict_from_residual;
+            && (own.is_some() || !spec.ffn.predict_from_residual);
         if let Some(predictor) = own {
             bank.set_predictor(predictor)?;
         }

@@ -1,7 +1,7 @@
 //! What a conversion does: its options, with the defaults that suit the source.
 
 use anyhow::{Result, ensure};
-use pi2_kernels::{Activation, Encoding};
+use pi2_kernels::{Activation, Encoding, Kernels};
 use twox_hash::XxHash3_64;
 
 use super::corpus::Corpus;
@@ -11,12 +11,13 @@ use crate::spec::{Dense, Spec};
 
 /// Raise this whenever the same source and options come to give another pack, so that packs in
 /// users' caches are made again.
-const REVISION: u32 = 4;
+pub const REVISION: u32 = 5;
 
 /// Fitting costs time for each weight, and gains less the larger the model is.
 const MOST_WEIGHTS_TO_FIT: u64 = 1_000_000_000;
 
 /// Everything besides its source that decides a pack.
+#[derive(Clone)]
 pub struct Recipe {
     /// The precision of most weights.
     pub quant: Quant,
@@ -25,12 +26,14 @@ pub struct Recipe {
     pub(super) order: Order,
     /// None if no text is to pass through the model.
     pub(super) corpus: Option<Corpus>,
-    /// Differs between packs that differ.
-    pub id: u64,
+    has_own_predictors: bool,
+    /// The source's stamp, and then its fingerprint.
+    stamp: u64,
+    fingerprint: u64,
 }
 
 impl Recipe {
-    /// Settles the defaults, and reads the calibration text.
+    /// Settles the defaults, and reads the calibration text and all of the source.
     pub fn new(source: &Source, options: &Options) -> Result<Self> {
         let &Options { sparsity, no_calibration, .. } = options;
         let [has_eight_bits, _] = source.bank(0, 0).native_parts(Encoding::Q8)?;
@@ -39,8 +42,9 @@ impl Recipe {
             quant == Quant::Q4 || options.rounding != Some(Rounding::Fitted),
             "--rounding fitted is for 4 bits and this pack would have 8; give --quant q4"
         );
+        let (attention, ffns) = layer_weights(source.spec());
         let worth_fitting =
-            options.calibration.is_some() || layer_weights(source.spec()) <= MOST_WEIGHTS_TO_FIT;
+            options.calibration.is_some() || attention + ffns <= MOST_WEIGHTS_TO_FIT;
         let rounding = match options.rounding {
             // Eight bits have next to nothing to gain.
             _ if no_calibration || quant == Quant::Q8 => Rounding::Nearest,
@@ -52,11 +56,56 @@ impl Recipe {
         let corpus = (!no_calibration).then(|| Corpus::open(options.calibration.as_deref()));
         let corpus = corpus.transpose()?;
 
-        let text = corpus.as_ref().map(|corpus| XxHash3_64::oneshot(corpus.text().as_bytes()));
-        let choices = (quant, rounding, sparsity, order, text);
-        let all = format!("{REVISION} {} {choices:?}", source.checkpoint().fingerprint());
-        let id = XxHash3_64::oneshot(all.as_bytes());
-        Ok(Self { quant, rounding, sparsity, order, corpus, id })
+        let (checkpoint, has_own_predictors) = (source.checkpoint(), source.has_predictors());
+        let (stamp, fingerprint) = (checkpoint.stamp()?.hash, checkpoint.fingerprint()?);
+        Ok(Self {
+            quant,
+            rounding,
+            sparsity,
+            order,
+            corpus,
+            has_own_predictors,
+            stamp,
+            fingerprint,
+        })
+    }
+
+    /// Differs between packs that differ.
+    pub fn id(&self) -> u64 {
+        // What calibration finds depends on how the processor rounds.
+        let calibration = self.corpus.as_ref().map(|corpus| {
+            let text = XxHash3_64::oneshot(corpus.text().as_bytes());
+            (text, self.sparsity, self.order, Kernels::detect().name())
+        });
+        let all = (REVISION, self.fingerprint, self.quant, self.rounding, calibration);
+        XxHash3_64::oneshot(format!("{all:?}").as_bytes())
+    }
+
+    /// Leaves out the samples if they would only measure the loss. The weights stay the same.
+    pub fn without_report(&self, source: &Source) -> Self {
+        let corpus = self.corpus.clone().filter(|_| self.fits(source.spec()));
+        Self { corpus, ..*self }
+    }
+
+    /// Every weight at 8 bits, without samples.
+    pub(super) fn draft(&self) -> Self {
+        Self {
+            quant: Quant::Q8,
+            rounding: Rounding::Nearest,
+            sparsity: None,
+            corpus: None,
+            ..*self
+        }
+    }
+
+    /// Fails if the source is no longer what the id was made from.
+    pub(super) fn check_source(&self, source: &Source) -> Result<()> {
+        let files = source.checkpoint();
+        ensure!(
+            files.stamp()?.hash == self.stamp || files.fingerprint()? == self.fingerprint,
+            "the model's files changed while they were converted; try again when they are complete"
+        );
+        Ok(())
     }
 
     /// Whether anything is fitted to the samples. If not, they only measure the loss.
@@ -67,7 +116,7 @@ impl Recipe {
     /// Whether generated tokens will skip neurons.
     pub(super) fn predicts(&self, spec: &Spec) -> bool {
         let sparse = Activation::from(spec.ffn.activation).is_sparse();
-        sparse || self.sparsity.is_some() || spec.ffn.predict_from_residual
+        sparse || self.sparsity.is_some() || self.has_own_predictors
     }
 
     /// The precision of the matrix `tensor`, which has `role`.
@@ -94,13 +143,17 @@ impl Recipe {
     }
 }
 
-/// The weights of attention and of the FFNs.
-fn layer_weights(spec: &Spec) -> u64 {
+/// The weights of attention, and those of the FFNs.
+pub(super) fn layer_weights(spec: &Spec) -> (u64, u64) {
     let rows_of_neuron = 2 + u64::from(spec.ffn.gated);
     let of_layer = |(index, layer): (usize, &crate::spec::Layer)| {
         let shapes = Dense::of_layer(spec, index).iter().map(|role| role.shape(spec));
         let attention: u64 = shapes.map(|[rows, width]| rows as u64 * width as u64).sum();
-        attention + (layer.banks() * layer.neurons) as u64 * rows_of_neuron * spec.width as u64
+        (attention, (layer.banks() * layer.neurons) as u64 * rows_of_neuron * spec.width as u64)
     };
-    spec.layers.iter().enumerate().map(of_layer).sum()
+    spec.layers
+        .iter()
+        .enumerate()
+        .map(of_layer)
+        .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
 }

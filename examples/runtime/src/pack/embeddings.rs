@@ -1,18 +1,20 @@
 //! An embedding table that stays on flash. A token needs one row of it, so its memory does more
 //! good in the cache.
 
-use anyhow::{Context, Result, bail};
-use pi2_io::{Priority, Section};
+use anyhow::{Context, Result};
+use pi2_io::{Error, Part, Priority, Section};
 use pi2_kernels::RowFormat;
 use twox_hash::XxHash3_64;
 
-use super::Pack;
+use super::{MATRIX, Pack};
 
 /// How often wrong bytes are read, since the fault may be the transfer's.
 const ATTEMPTS: usize = 3;
 
 pub(super) struct Embeddings {
     format: RowFormat,
+    /// The index of its section.
+    index: u32,
     offset: u64,
     /// The pack has one checksum for the whole table, so each row's is taken while that is checked.
     checksums: Vec<u64>,
@@ -24,7 +26,7 @@ impl Embeddings {
         rows * size_of::<u64>()
     }
 
-    pub fn scan(pack: &mut Pack, section: &Section, format: RowFormat) -> Result<Self> {
+    pub fn scan(pack: &mut Pack, index: u32, section: &Section, format: RowFormat) -> Result<Self> {
         let mut scan = || {
             let mut checksums = Vec::with_capacity(section.len() as usize / format.bytes());
             let mut row = Vec::with_capacity(format.bytes());
@@ -38,15 +40,15 @@ impl Embeddings {
                     }
                     bytes = rest;
                 }
-                Ok::<_, pi2_io::Error>(())
+                Ok::<_, Error>(())
             })?;
             Ok(checksums)
         };
         let checksums = (1..ATTEMPTS).fold(scan(), |outcome, _| match outcome {
-            Err(pi2_io::Error::Checksum(_)) => scan(),
+            Err(Error::Checksum(_)) => scan(),
             other => other,
         })?;
-        Ok(Self { format, offset: section.range().start, checksums })
+        Ok(Self { format, index, offset: section.range().start, checksums })
     }
 
     /// Writes the embedding of `token`.
@@ -72,7 +74,9 @@ impl Embeddings {
                 return Ok(written?);
             }
         }
-        bail!("the embedding of token {token} has changed on flash; run `pi2 verify`")
+        Err(Error::Checksum(Part::Section(MATRIX, self.index))).with_context(|| {
+            format!("the embedding of token {token} has changed on flash; run `pi2 verify`")
+        })
     }
 }
 

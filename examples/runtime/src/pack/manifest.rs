@@ -87,9 +87,11 @@ impl VectorsEntry {
 
 impl Manifest {
     pub(super) fn parse(json: &[u8]) -> Result<Self> {
-        let manifest: Self = serde_json::from_slice(json)
+        let mut manifest: Self = serde_json::from_slice(json)
             .context("the pack was made by another version of pi2; convert the model again")?;
         manifest.validate()?;
+        // Some packs of TurboSparse-Mixtral claim this, and their predictors are right without it.
+        manifest.spec.ffn.predict_from_residual &= manifest.spec.own_predictors_read_residual();
         Ok(manifest)
     }
 

@@ -40,7 +40,8 @@ impl Resident {
             let bytes = entry.bytes(spec)?;
             let section = expect_section(pack, MATRIX, index, bytes)?;
             if embeddings_on_flash && (entry.layer, entry.role) == (None, Dense::Embedding) {
-                on_flash = Some(Embeddings::scan(pack, &section, entry.format(spec)?)?);
+                on_flash =
+                    Some(Embeddings::scan(pack, index as u32, &section, entry.format(spec)?)?);
                 continue;
             }
             sections.push((section, end..end + bytes));

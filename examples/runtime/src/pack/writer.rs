@@ -5,7 +5,7 @@ use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use pi2_io::{PackWriter, Tag};
+use pi2_io::Tag;
 use pi2_kernels::{Encoding, Matrix, RowFormat};
 use pi2_sched::{Bank, Builder, LayerId};
 
@@ -52,7 +52,7 @@ impl ModelWriter {
     pub fn create(path: &Path, id: u64, spec: Spec) -> Result<Self> {
         spec.validate()?;
         disk::make_room(path, least_bytes(&spec)?, NO_ROOM)?;
-        let writer = PackWriter::create(path, id).map_err(failed(path))?;
+        let writer = disk::create_pack(path, id).map_err(failed(path))?;
         let banks = vec![0; spec.layers.len()];
         let (notes, matrices, vectors) = Default::default();
         let manifest = Manifest { spec, notes, matrices, vectors };

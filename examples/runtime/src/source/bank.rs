@@ -113,7 +113,7 @@ impl SourceBank<'_> {
     }
 
     /// The predictor that comes with the checkpoint, in its own encoding if a pack has that and
-    /// otherwise in `encoding`. It reads the residual stream, as the [`Spec`] records.
+    /// otherwise in `encoding`. The [`Spec`] records what it reads.
     pub fn predictor(&self, encoding: Encoding) -> Result<Option<Predictor>> {
         let Some(places) = &self.places.predictor else { return Ok(None) };
         let [first, second] = places.each_ref().map(|place| self.source.tensor(place));

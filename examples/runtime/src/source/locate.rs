@@ -53,9 +53,9 @@ impl Places {
         let output = module("", names::OUTPUT);
         let output = if spec.may_tie(checkpoint.config())? {
             // Tied weights are often saved twice, and some configurations only claim to tie them.
-            let sample = |place| Tensor::new(checkpoint, place).read_rows(0..shape[0].min(8));
+            let tensor = |place| Tensor::new(checkpoint, place);
             match finder.optional(&output, "weight", &shape)? {
-                Some(output) if sample(&output)? != sample(&embedding)? => Some(output),
+                Some(output) if !tensor(&output).equals(tensor(&embedding))? => Some(output),
                 _ => None,
             }
         } else {
@@ -77,6 +77,10 @@ impl Places {
             bail!("the tensor `{name}` has no place in a model of the {} family", spec.family);
         }
         Ok(Self { embedding, output, rope_divisors, stacks, layers })
+    }
+
+    pub fn has_predictors(&self) -> bool {
+        self.layers.iter().flat_map(|layer| &layer.banks).any(|bank| bank.predictor.is_some())
     }
 }
 

@@ -35,8 +35,8 @@ impl Source {
                 let divisors = Tensor::new(&checkpoint, place).read()?;
                 frequencies.iter_mut().zip(divisors).for_each(|(it, divisor)| *it /= divisor);
             }
-            let mut banks = places.layers.iter().flat_map(|layer| &layer.banks);
-            spec.ffn.predict_from_residual = banks.any(|bank| bank.predictor.is_some());
+            spec.ffn.predict_from_residual =
+                places.has_predictors() && spec.own_predictors_read_residual();
             spec.validate()?;
             anyhow::Ok((places, spec))
         };
@@ -57,6 +57,11 @@ impl Source {
 
     fn tensor<'a>(&'a self, place: &'a Place) -> Tensor<'a> {
         Tensor::new(&self.checkpoint, place)
+    }
+
+    /// Whether any FFN comes with a predictor.
+    pub fn has_predictors(&self) -> bool {
+        self.places.has_predictors()
     }
 
     /// The token embeddings.

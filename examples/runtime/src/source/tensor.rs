@@ -70,6 +70,17 @@ impl<'a> Tensor<'a> {
         Ok(values)
     }
 
+    /// Whether `other`, of the same shape, has the same weights.
+    pub(super) fn equals(self, other: Self) -> Result<bool> {
+        let step = (STEP / 16).div_ceil(self.width());
+        for first in (0..self.rows()).step_by(step) {
+            if self.read_rows(first..first + step)? != other.read_rows(first..first + step)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// The encoding that holds it without loss, if it is stored in blocks that a pack has too.
     pub fn native_encoding(self) -> Result<Option<Encoding>> {
         Ok(self.checkpoint.read_blocks(self.name(), 0..0)?.map(|(format, _)| match format {

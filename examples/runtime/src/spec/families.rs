@@ -21,6 +21,8 @@ pub(super) struct Family {
     /// RoPE's base, if positions are rotary.
     pub theta: Option<f64>,
     pub weighting: Weighting,
+    /// Whether predictors that come with it read the residual, and not the FFN's input.
+    pub predicts_from_residual: bool,
     /// Reads the settings that only this family has.
     pub adjust: fn(&Config, &mut Spec) -> Result<()>,
 }
@@ -37,6 +39,7 @@ const LLAMA: Family = Family {
     tied: false,
     theta: Some(1e4),
     weighting: Weighting::SoftmaxOfChosen,
+    predicts_from_residual: true,
     adjust: llama,
 };
 const MISTRAL: Family = Family { model_types: &["mistral"], adjust: mistral, ..LLAMA };
@@ -66,6 +69,7 @@ const FAMILIES: &[Family] = &[
         model_types: &["turbosparsemixtral"],
         activation: "relu",
         relu: Activation::DRelu,
+        predicts_from_residual: false,
         ..MIXTRAL
     },
     Family { model_types: &["qwen2"], adjust: qwen, ..LLAMA },

@@ -94,7 +94,7 @@ pub struct Ffn {
     pub activation: Activation,
     /// Whether there is a gate matrix beside the up matrix.
     pub gated: bool,
-    /// Whether the pack's predictors read the residual stream before the FFN's norm, as those
+    /// Whether the pack's predictors read the residual stream before the FFN's norm, as most
     /// that come with a checkpoint do.
     pub predict_from_residual: bool,
 }

@@ -76,6 +76,11 @@ impl Spec {
         Ok(family.encoder_names.filter(|_| stack == Stack::Encoder).unwrap_or(family.names))
     }
 
+    /// Whether predictors that come with a model of this family read the residual stream.
+    pub(crate) fn own_predictors_read_residual(&self) -> bool {
+        Family::find(&self.family).map_or(true, |family| family.predicts_from_residual)
+    }
+
     /// Whether a checkpoint with this configuration may lack an output matrix.
     pub(crate) fn may_tie(&self, json: &Value) -> Result<bool> {
         Config::new(json)?.or("tie_word_embeddings", Family::find(&self.family)?.tied)

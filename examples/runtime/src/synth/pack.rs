@@ -9,6 +9,7 @@ use pi2_sched::{Bank, Predictor, Quality};
 use super::neurons::{Subspace, THRESHOLD, observe};
 use super::noise::bytes_of;
 use super::{NOTE, Shape, Synth, make_room};
+use crate::convert::REVISION;
 use crate::pack::{ModelWriter, Owner, Quantized};
 use crate::progress;
 use crate::spec::{Dense, Stack, Vector, Vectors};
@@ -21,7 +22,8 @@ impl Synth {
     pub fn write_pack(&self, path: &Path) -> Result<()> {
         let (shape, spec) = (&self.shape, self.shape.spec());
         make_room(path, most_bytes(shape))?;
-        let mut writer = ModelWriter::create(path, self.random(shape).bits(), spec.clone())?;
+        let mut writer =
+            ModelWriter::create(path, self.random((REVISION, shape)).bits(), spec.clone())?;
         writer.note(NOTE, "random weights, which measure speed and say nothing about quality");
         writer.note("seed", self.seed);
         let bar = progress::bar("writing", shape.banks());

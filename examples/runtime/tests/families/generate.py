@@ -22,6 +22,7 @@ Weights = dict[str, torch.Tensor]
 Shapes = dict[str, list[int]]
 
 VOCABULARY, WIDTH, NEURONS, POSITIONS, COLUMNS = 288, 64, 96, 80, 32
+RANKS, THRESHOLD = [32, 64], 0.0625
 TOKENS = [(37 * i * i + 11 * i + 5) % VOCABULARY for i in range(POSITIONS)]
 ENCODER_TOKENS = TOKENS[:9:-1]
 
@@ -106,6 +107,18 @@ KNOWN_TO_TRANSFORMERS: dict[str, Config] = {
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 32, "sliding_window": 24},
     "qwen3_moe": QWEN_MOE | {"norm_topk_prob": True},
     "qwen3_moe_mixed": QWEN_MOE | {"mlp_only_layers": [0]},
+    "granite_moe": LLAMA
+    | {
+        "model_type": "granitemoe",
+        "intermediate_size": 32,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.125,
+        "logits_scaling": 6.0,
+    },
     "opt": COMMON | {"model_type": "opt", "ffn_dim": NEURONS},
     "falcon_7b": FALCON,
     "falcon_40b": FALCON
@@ -131,6 +144,12 @@ KNOWN_TO_REFERENCE: dict[str, Config] = {
     | {"model_type": "sparsellama", "hidden_act": "fatrelu", "hidden_act_param": 0.2},
     "smallthinker": SMALL_THINKER | {"moe_primary_router_apply_softmax": True},
     "smallthinker_sigmoid": SMALL_THINKER | {"moe_primary_router_apply_softmax": False},
+    "predicted_turbosparse_mixtral": MIXTRAL
+    | {
+        "model_type": "turbosparsemixtral",
+        "hidden_act": "relu",
+        "sparse_threshold": THRESHOLD,
+    },
 }
 
 # These come with PowerInfer's predictors. Each names a layer, and in it the FFN, the norm whose
@@ -151,7 +170,6 @@ PREDICTED: dict[str, tuple[Config, tuple[str, str, str, str]]] = {
         ("transformer.h.{}.", "mlp.", "ln_mlp", "mlp.dense_4h_to_h"),
     ),
 }
-RANKS, THRESHOLD = [32, 64], 0.0625
 
 
 def uniform(seed: int, count: int) -> torch.Tensor:
@@ -174,7 +192,7 @@ def recipe(name: str, shape: list[int]) -> tuple[str, list[int], float, float]:
         name,
         shape,
         0.0,
-        round((3 / shape[1]) ** 0.5 / (3 if unscaled_query else 1), 3),
+        round((3 / shape[-1]) ** 0.5 / (3 if unscaled_query else 1), 3),
     )
 
 
@@ -226,7 +244,12 @@ def reference_shapes(config: Config) -> Shapes:
     """These families keep Mistral's or Mixtral's tensors; SmallThinker renames them."""
     if config["model_type"] != "smallthinker":
         relative = MIXTRAL if "num_local_experts" in config else MISTRAL
-        return saved_by_transformers(relative)[1]
+        _, shapes = saved_by_transformers(relative)
+        if "sparse_threshold" in config:
+            for gate in [name for name in shapes if name.endswith("w1.weight")]:
+                shapes[gate.replace("w1", "predictor.fc1")] = [RANKS[0], WIDTH]
+                shapes[gate.replace("w1", "predictor.fc2")] = [NEURONS, RANKS[0]]
+        return shapes
     _, shapes = saved_by_transformers(
         MIXTRAL | {"num_local_experts": 6, "intermediate_size": 32}
     )
@@ -298,6 +321,10 @@ class Reference:
                 hidden = gate.relu() * up
             case _:
                 hidden = gate * gate.sigmoid() * up
+        if prefix + "predictor.fc1" in self.weights:
+            # TurboSparse-Mixtral's predictors read what the expert does.
+            inner = self.linear(prefix + "predictor.fc1", x).relu()
+            hidden *= self.linear(prefix + "predictor.fc2", inner) >= THRESHOLD
         return self.linear(prefix + names[2], hidden)
 
     def ffn(

@@ -286,7 +286,7 @@ fn a_split_model_needs_all_its_parts() {
     let copy = copy_of("models/mixtral");
     let part = |number| copy.path().join(format!("model-0000{number}-of-00003.gguf"));
     fs::remove_file(copy.path().join("model.safetensors")).unwrap();
-    let fingerprint = |path: &Path| Checkpoint::open(path).unwrap().fingerprint();
+    let fingerprint = |path: &Path| Checkpoint::open(path).unwrap().fingerprint().unwrap();
     assert_eq!(fingerprint(&part(3)), fingerprint(&converted("mixtral")));
     assert_eq!(fingerprint(copy.path()), fingerprint(&converted("mixtral")));
 

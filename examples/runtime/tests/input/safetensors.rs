@@ -213,7 +213,7 @@ fn config_reads_the_same_however_it_was_saved() {
         fs::write(&path, bytes).unwrap();
         let checkpoint = Checkpoint::open(&folder).unwrap();
         assert_eq!(checkpoint.config(), &json!({ "model_type": "llamà" }));
-        assert_eq!(checkpoint.fingerprint(), clean.fingerprint());
+        assert_eq!(checkpoint.fingerprint().unwrap(), clean.fingerprint().unwrap());
     }
     for broken in ["{\"a\": 1,}".to_owned(), "[]".to_owned(), "[".repeat(100_000)] {
         fs::write(&path, broken).unwrap();
@@ -223,7 +223,7 @@ fn config_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn the_fingerprint_follows_content_and_nothing_else() {
-    let fingerprint = |path: &Path| Checkpoint::open(path).unwrap().fingerprint();
+    let fingerprint = |path: &Path| Checkpoint::open(path).unwrap().fingerprint().unwrap();
     let copy = copy_of("models/llama");
     let mut seen = vec![fingerprint(copy.path())];
     assert_eq!(seen[0], fingerprint(&fixture("models/llama")));

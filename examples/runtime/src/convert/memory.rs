@@ -1,0 +1,51 @@
+//! How much memory a conversion takes, worked out before it starts.
+
+use pi2_sched::Pool;
+
+use super::calibrated::{DRAFT_CACHE, LONGEST_ANSWER};
+use super::corpus::Sequences;
+use super::{Recipe, recipe};
+use crate::spec::Spec;
+
+/// Code that has not run yet, buffers for reading and writing, and the allocator's slack.
+const MARGIN: u64 = 12 << 20;
+/// The most inputs whose correlations the calibrator holds together.
+const GROUP: u64 = 1536;
+/// The rows that it unpacks at once.
+const ROWS: u64 = 2048;
+
+/// The most bytes that converting adds to the process, as it passes `samples` through the model.
+pub(super) fn needed(spec: &Spec, recipe: &Recipe, samples: Option<&Sequences>) -> u64 {
+    let [width, queries, keys, vocabulary] =
+        [spec.width, spec.heads.width(), spec.heads.kv_width(), spec.vocabulary].map(|n| n as u64);
+    let neurons = spec.layers.iter().map(|layer| layer.neurons as u64).max().unwrap_or(0);
+    let at_eight_bits = |weights: u64| weights / 32 * 34;
+    let table = at_eight_bits(vocabulary * width);
+    // One FFN in f32, and two copies of it rounded.
+    let weights = (2 + u64::from(spec.ffn.gated)) * neurons * width;
+    let bank = 4 * weights + weights / 16 * (4 * recipe.quant.encoding().bits() as u64 + 2);
+    let Some(samples) = samples else { return MARGIN + table.max(bank) };
+
+    let (mut tokens, mut draft) = (samples.tokens.len() as u64, 0);
+    if spec.encoder.is_some() {
+        tokens += samples.iter().map(|it| LONGEST_ANSWER.min(2 * it.len()) as u64).sum::<u64>();
+        let (attention, ffns) = recipe::layer_weights(spec);
+        draft = 2 * table + at_eight_bits(attention) + at_eight_bits(ffns).min(DRAFT_CACHE.0);
+    }
+    // Floats. Each of the two models holds its hidden states, attention's products and an input.
+    let streams = 2 * tokens * (3 * width + queries + 2 * keys);
+    let mut work = tokens * 4 * width + 2 * tokens.min(1024) * neurons.min(ROWS);
+    if recipe.fits(spec) {
+        let correlations = |inputs: u64| (2 * inputs + 3 * inputs.min(GROUP)) * inputs.min(GROUP);
+        work += tokens * (width + neurons) + correlations(neurons.max(width).max(queries));
+        work += Pool::big_cores() as u64 * 96 * (tokens + 6 * neurons.max(width).min(GROUP));
+    }
+    if recipe.predicts(spec) {
+        work += 4 * width * width;
+    }
+    let layer = 4 * (streams + work) + bank.max(4 * (queries + 2 * keys) * width);
+    let held_out = tokens - samples.fitted() as u64;
+    let loss = table + 4 * (2 * tokens * width + vocabulary.min(ROWS) * (width + 2 * held_out));
+    let most = layer.max(loss).max(draft);
+    MARGIN + most + most / 10
+}
