@@ -1,9 +1,11 @@
 //! Keys and values of earlier positions, in `f16`.
 //!
 //! The cache is a run of *spans* of positions. A span holds every layer and head, so memory is
-//! touched from the front as the context fills. Within a span, one head's *page* holds its keys
-//! and then its values. Keys are transposed in blocks of positions, so that a vector holds one
-//! dimension of several positions and scores need no horizontal sums.
+//! touched from the front as the context fills. Within a span, one head's *page* holds its keys,
+//! their scales, the values' scales and the values. Keys are transposed in blocks of positions, so
+//! that a vector holds one dimension of several positions and scores need no horizontal sums.
+//!
+//! Each key and each value has a scale, a power of two that brings it within the range of `f16`.
 
 use anyhow::{Context, Result};
 use pi2_io::Region;
@@ -60,7 +62,7 @@ impl KvCache {
 
     /// The memory of one position.
     pub fn position_bytes(layers: usize, heads: Heads) -> usize {
-        layers * heads.kv_width() * 2 * size_of::<u16>()
+        layers * heads.kv * page_len(heads) / SPAN * size_of::<u16>()
     }
 
     /// Reserves room for `positions`, without touching it.
@@ -86,7 +88,7 @@ impl KvCache {
 
     /// One layer's part.
     pub fn layer(&mut self, layer: usize) -> KvLayer<'_> {
-        let per_layer = SPAN * self.heads.kv_width() * 2;
+        let per_layer = self.heads.kv * page_len(self.heads);
         KvLayer {
             halves: &mut bytemuck::cast_slice_mut(&mut self.memory)[layer * per_layer..],
             span_stride: self.layers * per_layer,
@@ -122,13 +124,16 @@ impl<'a> KvLayer<'a> {
     fn page_start(&self, sequence: usize, span: usize, head: usize) -> usize {
         let (shared, own) = self.spans;
         let span = if span < shared { span } else { span + sequence * own };
-        span * self.span_stride + head * 2 * SPAN * self.heads.dim
+        span * self.span_stride + head * page_len(self.heads)
     }
 
     /// One head's keys and values in one span.
-    pub(super) fn page(&self, sequence: usize, span: usize, head: usize) -> (&[u16], &[u16]) {
-        let len = SPAN * self.heads.dim;
-        self.halves[self.page_start(sequence, span, head)..][..2 * len].split_at(len)
+    pub(super) fn page(&self, sequence: usize, span: usize, head: usize) -> Page<'_> {
+        let page = &self.halves[self.page_start(sequence, span, head)..][..page_len(self.heads)];
+        let (keys, rest) = page.split_at(SPAN * self.heads.dim);
+        let (scales, values) = rest.split_at(2 * SPAN);
+        let (key_scales, value_scales) = scales.split_at(SPAN);
+        Page { keys, key_scales, value_scales, values }
     }
 
     /// Stores a row of `keys` and of `values` for each token of a batch at `start`.
@@ -140,27 +145,81 @@ impl<'a> KvLayer<'a> {
             let at = position % SPAN;
             for head in 0..self.heads.kv {
                 let page = self.page_start(sequence.copied().unwrap_or(0), position / SPAN, head);
-                let (key_page, value_page) = self.halves[page..].split_at_mut(SPAN * dim);
+                let (key_page, rest) = self.halves[page..].split_at_mut(SPAN * dim);
+                let (scales, value_page) = rest.split_at_mut(2 * SPAN);
+                let (key, value) = (&keys[head * dim..][..dim], &values[head * dim..][..dim]);
+                let (key_scale, value_scale) = (Scale::of(key), Scale::of(value));
+                (scales[at], scales[SPAN + at]) = (key_scale.stored, value_scale.stored);
 
                 let block = key_page[at / BLOCK * BLOCK * dim..].as_chunks_mut::<BLOCK>().0;
-                let key = keys[head * dim..][..dim].as_chunks().0;
-                for (rows, key) in block.chunks_exact_mut(LANES).zip(key) {
-                    for (row, half) in rows.iter_mut().zip(narrow(s, key)) {
+                for (rows, key) in block.chunks_exact_mut(LANES).zip(key.as_chunks().0) {
+                    for (row, half) in rows.iter_mut().zip(key_scale.narrow(s, key)) {
                         row[at % BLOCK] = half;
                     }
                 }
-                let value = values[head * dim..][..dim].as_chunks().0;
-                for (to, value) in value_page[at * dim..].as_chunks_mut().0.iter_mut().zip(value) {
-                    *to = narrow(s, value);
+                let row = value_page[at * dim..].as_chunks_mut().0;
+                for (to, value) in row.iter_mut().zip(value.as_chunks().0) {
+                    *to = value_scale.narrow(s, value);
                 }
             }
         });
     }
 }
 
-/// Saturates: a masked position is weighted by zero, and zero times infinity is not zero.
+/// One head's keys and values in one span, with a scale of each for each position.
+pub(super) struct Page<'a> {
+    pub keys: &'a [u16],
+    pub key_scales: &'a [u16],
+    pub value_scales: &'a [u16],
+    pub values: &'a [u16],
+}
+
+fn page_len(heads: Heads) -> usize {
+    2 * SPAN * (heads.dim + 1)
+}
+
+/// Multiplies each of `x` by the stored scale of its position.
 #[inline(always)]
-fn narrow<S: Simd>(s: S, x: &[f32; LANES]) -> [u16; LANES] {
-    let limit = half::f16::MAX.to_f32_const();
-    s.halves(s.min(s.max(s.load(x), s.splat(-limit)), s.splat(limit)))
+pub(super) fn apply_scales(x: &mut [f32], scales: &[u16]) {
+    for (x, &scale) in x.iter_mut().zip(scales) {
+        *x *= f32::from_bits(u32::from(scale) << 16);
+    }
+}
+
+/// The scale of one key or value.
+#[derive(Clone, Copy)]
+struct Scale {
+    /// The upper half of an `f32`. It is NaN for a row that is not finite.
+    stored: u16,
+    inverse: Option<f32>,
+}
+
+impl Scale {
+    /// The exponents of a row's peak at which its scale is one. Above them `f16` overflows, and
+    /// below them the smaller elements lose their precision.
+    const UNSCALED: (i32, i32) = (-8, 14);
+
+    #[inline(always)]
+    fn of(row: &[f32]) -> Self {
+        // Comparing bits puts NaN above every number, so it is not lost.
+        let peak = row.iter().fold(0, |peak, x| peak.max(x.abs().to_bits()));
+        let exponent = (peak >> 23) as i32 - 127;
+        let excess = exponent - exponent.clamp(Self::UNSCALED.0, Self::UNSCALED.1);
+        let power = |exponent: i32| f32::from_bits(((127 + exponent) as u32) << 23);
+        let (scale, inverse) = match f32::from_bits(peak) {
+            0.0 => (1.0, Some(1.0)),
+            peak if peak.is_finite() => (power(excess), Some(power(-excess))),
+            _ => (f32::NAN, None),
+        };
+        Self { stored: (scale.to_bits() >> 16) as u16, inverse }
+    }
+
+    /// Always finite: a masked position is weighted by zero, and zero times infinity is not zero.
+    #[inline(always)]
+    fn narrow<S: Simd>(self, s: S, x: &[f32; LANES]) -> [u16; LANES] {
+        match self.inverse {
+            Some(inverse) => s.halves(s.mul(s.load(x), s.splat(inverse))),
+            None => [0; LANES],
+        }
+    }
 }

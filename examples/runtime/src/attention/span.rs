@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::cache::{BLOCK, SPAN};
+use super::cache::{BLOCK, Page, SPAN, apply_scales};
 use super::product::{Strided, product};
 use super::{Heads, KvLayer, MAX_HEAD_DIM, Pattern};
 use crate::math::{Math, Simd, exp_in_place, largest, vectorize};
@@ -77,7 +77,7 @@ impl Tile<'_> {
         partials: &mut [f32],
     ) {
         let (rows, dim) = (self.rows.len(), self.heads.dim);
-        let (keys, values) = cache.page(self.sequence, span, self.kv_head);
+        let page @ Page { keys, values, .. } = cache.page(self.sequence, span, self.kv_head);
         let seen = within(self.visible(), span);
         let blocks = seen.start / BLOCK * BLOCK..seen.end.next_multiple_of(BLOCK);
         let Workspace { scores, queries } = work;
@@ -92,7 +92,7 @@ impl Tile<'_> {
             let scores = scores.chunks_exact_mut(SCORE_STRIDE);
             for ((row, scores), partial) in self.rows.clone().zip(scores).zip(outputs) {
                 partial[..dim].fill(0.0);
-                (partial[dim], partial[dim + 1]) = self.weigh(s, row, span, &blocks, scores);
+                (partial[dim], partial[dim + 1]) = self.weigh(s, row, (span, &page), &blocks, scores);
             }
         });
         vectorize!(widest math, |s| for at in blocks.clone().step_by(BLOCK) {
@@ -103,14 +103,14 @@ impl Tile<'_> {
         });
     }
 
-    /// Turns a row's scores in `blocks` into weights, zero where it may not look. Returns the
-    /// largest score and the sum of the weights.
+    /// Turns a row's scores in `blocks` into the factors of the stored values, zero where it may
+    /// not look. Returns the largest score and the sum of the softmax's weights.
     #[inline(always)]
     fn weigh<const N: usize>(
         &self,
         s: impl Simd<N>,
         row: usize,
-        span: usize,
+        (span, page): (usize, &Page),
         blocks: &Range<usize>,
         scores: &mut [f32],
     ) -> (f32, f32) {
@@ -120,6 +120,7 @@ impl Tile<'_> {
             scores[blocks.clone()].fill(0.0);
             return (f32::NEG_INFINITY, 0.0);
         }
+        apply_scales(&mut scores[seen.clone()], &page.key_scales[seen.clone()]);
         if let Some(bias) = self.pattern.bias {
             let bias = bias.row(self.head(row), position, span * SPAN + seen.start);
             for (score, bias) in scores[seen.clone()].iter_mut().zip(bias) {
@@ -130,9 +131,10 @@ impl Tile<'_> {
             scores[blocks.start..seen.start].fill(f32::NEG_INFINITY);
             scores[seen.end..blocks.end].fill(f32::NEG_INFINITY);
         }
-        let scores = &mut scores[blocks.clone()];
-        let top = largest(s, scores);
-        (top, exp_in_place(s, scores.as_chunks_mut().0, top))
+        let top = largest(s, &scores[blocks.clone()]);
+        let sum = exp_in_place(s, scores[blocks.clone()].as_chunks_mut().0, top);
+        apply_scales(&mut scores[seen.clone()], &page.value_scales[seen]);
+        (top, sum)
     }
 }
 

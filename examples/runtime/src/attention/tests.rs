@@ -68,15 +68,53 @@ fn batches_match_f64_and_single_tokens_match_batches_exactly() {
     }
 }
 
+const HEADS: Heads = Heads { query: 4, kv: 2, dim: 32 };
+const CAUSAL: Pattern = Pattern { mask: Mask::Causal, scale: 0.2, bias: None };
+
+fn attend(math: Math, [q, k, v]: [&[f32]; 3]) -> Vec<f32> {
+    let mut cache = KvCache::new(1, HEADS, POSITIONS).unwrap();
+    let (mut cache, mut out) = (cache.layer(0), vec![0.0; q.len()]);
+    cache.store(math, 0, k, v);
+    Attention::new(math, HEADS, POSITIONS).run(&Inline, &cache, &CAUSAL, 0, q, &mut out);
+    out
+}
+
 #[test]
-fn values_beyond_f16_saturate() {
-    let heads = Heads { query: 1, kv: 1, dim: 16 };
-    let math = Math::detect();
-    let mut cache = KvCache::new(1, heads, 2).unwrap();
-    let mut cache = cache.layer(0);
-    cache.store(math, 0, &[1e9; 32], &[[1.0; 16], [1e9; 16]].concat());
-    let pattern = Pattern { mask: Mask::Causal, scale: 1.0, bias: None };
-    let mut out = [0.0; 32];
-    Attention::new(math, heads, 2).run(&Inline, &cache, &pattern, 0, &[1.0; 32], &mut out);
-    assert_eq!((out[0], out[16]), (1.0, 65505.0 / 2.0));
+fn keys_and_values_outside_the_range_of_f16_match_f64() {
+    for power in [-70, -30, -20, 15, 20, 70] {
+        // Each position has a size of its own.
+        let scaled = |width: usize, seed, power: i32| -> Vec<f32> {
+            let factor = |at: usize| 2_f32.powi(power - (at / width % 3) as i32);
+            noise(POSITIONS * width, seed).iter().enumerate().map(|(at, x)| x * factor(at)).collect()
+        };
+        let q = scaled(HEADS.width(), 1, -power);
+        let [k, v] = [2, 3].map(|seed| scaled(HEADS.kv_width(), seed, power));
+        for math in pi2_kernels::Kernels::available().map(Math::beside) {
+            let out = attend(math, [&q, &k, &v]);
+            for (position, row) in out.chunks(HEADS.width()).enumerate().step_by(13) {
+                for (&got, want) in row.iter().zip(reference(HEADS, &CAUSAL, position, [&q, &k, &v])) {
+                    let error = (f64::from(got) - want).abs() / 2_f64.powi(power);
+                    assert!(error < 1e-4, "2^{power}: {got} against {want}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_key_or_value_that_is_not_finite_spoils_the_tokens_that_see_it_and_no_others() {
+    const AT: usize = 100;
+    let q = noise(POSITIONS * HEADS.width(), 1);
+    let sound = noise(POSITIONS * HEADS.kv_width(), 2);
+    for wrong in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        let mut spoilt = sound.clone();
+        spoilt[AT * HEADS.kv_width() + 5] = wrong;
+        for math in pi2_kernels::Kernels::available().map(Math::beside) {
+            for out in [attend(math, [&q, &spoilt, &sound]), attend(math, [&q, &sound, &spoilt])] {
+                let (before, after) = out.split_at(AT * HEADS.width());
+                assert!(before.iter().all(|x| x.is_finite()), "{wrong}");
+                assert!(after.chunks(HEADS.width()).all(|row| row[0].is_nan()), "{wrong}");
+            }
+        }
+    }
 }

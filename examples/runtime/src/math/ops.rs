@@ -12,6 +12,11 @@ impl Math {
         });
     }
 
+    /// Whether no element is infinite or NaN.
+    pub fn all_finite(self, x: &[f32]) -> bool {
+        vectorize!(self, |_s| x.iter().fold(true, |finite, x| finite & x.is_finite()))
+    }
+
     /// The inner product.
     pub fn dot(self, a: &[f32], b: &[f32]) -> f32 {
         vectorize!(self, |s| dot(s, a, b))
@@ -20,7 +25,13 @@ impl Math {
     /// Divides `x` by its root mean square and multiplies it by `weight`.
     pub fn rms_norm(self, x: &mut [f32], weight: &[f32], epsilon: f32) {
         vectorize!(self, |s| {
-            let scale = (dot(s, x, x) / x.len() as f32 + epsilon).sqrt().recip();
+            let mut mean = dot(s, x, x) / x.len() as f32 + epsilon;
+            if mean == f32::INFINITY {
+                // The squares overflowed, which would make every element zero.
+                x.iter_mut().for_each(|x| *x /= (1_u128 << 80) as f32);
+                mean = dot(s, x, x) / x.len() as f32;
+            }
+            let scale = mean.sqrt().recip();
             for (x, weight) in x.iter_mut().zip(weight) {
                 *x = *x * scale * weight;
             }
@@ -191,6 +202,18 @@ mod tests {
             for (got, x) in got.into_iter().zip(x.into_iter().map(f64::from)) {
                 assert!((f64::from(got) - (x - mean) / (variance + 1e-5).sqrt() * x).abs() < 1e-4);
             }
+        }
+    }
+
+    #[test]
+    fn a_norm_survives_squares_that_overflow() {
+        for (math, x) in cases() {
+            let [usual, huge] = [1.0, 1e30].map(|factor| {
+                let mut scaled: Vec<_> = x.iter().map(|x| x * factor).collect();
+                math.rms_norm(&mut scaled, &x, 1e-9);
+                scaled
+            });
+            assert!(usual.iter().zip(huge).all(|(usual, huge)| (usual - huge).abs() < 1e-4));
         }
     }
 

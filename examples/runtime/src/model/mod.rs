@@ -241,6 +241,7 @@ impl Model {
             for rows in hidden.chunks(logit_rows * width) {
                 let logits = &mut self.logits[..rows.len() / width * vocabulary];
                 self.multiplier.run(&self.pool, rows, &mut [(self.resident.output()?, logits)])?;
+                check_finite(&self.options, logits)?;
                 for (logits, index) in logits.chunks_exact_mut(vocabulary).zip(&mut indices) {
                     each(index, logits);
                 }
@@ -281,6 +282,7 @@ impl Model {
         Trace::span(self.trace.as_deref(), "logits", ("tokens", count), || {
             self.multiplier.run(&self.pool, &hidden[..count * width], products)
         })?;
+        check_finite(&self.options, logits)?;
         Ok(logits)
     }
 
@@ -337,4 +339,13 @@ impl Model {
         }
         forward.finish(stack, &mut hidden[skip * spec.width..])
     }
+}
+
+/// Whatever overflows on the way to the logits leaves one of them infinite or NaN.
+fn check_finite(options: &Options, logits: &[f32]) -> Result<()> {
+    ensure!(
+        Math::beside(options.kernels).all_finite(logits),
+        "the model's logits are not finite, so its weights are damaged or its values overflow"
+    );
+    Ok(())
 }
