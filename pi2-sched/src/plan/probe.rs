@@ -1,7 +1,7 @@
 //! Measuring a device.
 
 use std::collections::VecDeque;
-use std::ops::RangeFrom;
+use std::ops::{RangeFrom, RangeInclusive};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use pi2_io::{Clock, DeviceModel, Priority, Reader, Region, Status, Storage};
@@ -17,16 +17,23 @@ use crate::workers::{Cores, Pool, Workers, matmul, try_for_each};
 const WIDTH: usize = 4096;
 /// Several times any processor's cache.
 const BUNDLES: usize = 32 << 10;
-/// Each figure is the median of a few turns, since one stall would spoil a mean.
-const TURNS: usize = 5;
+const FEWEST_BUNDLES: usize = 256;
+/// A round times everything once, so that a stall spoils one turn of each figure and not all the
+/// turns of one. More rounds than the fewest are taken until the figures agree.
+const ROUNDS: RangeInclusive<usize> = 5..=10;
+/// Turns agree if the slower takes at most so many times as long.
+const AGREEMENT: f64 = 1.25;
 const TURN: Duration = Duration::from_millis(70);
 const SMALL_READ: u64 = 4 << 10;
 const LARGE_READ: u64 = 256 << 10;
 
 impl Device {
-    /// Measures this device and the storage behind `reader`, in about three seconds and 250 MB of
-    /// memory. The reader must be idle, and ends with buffers of the same size in ordinary memory:
-    /// give it its own again if the storage needs them.
+    /// The memory that [`probe`](Self::probe) takes, in bytes.
+    pub const PROBE_BYTES: u64 = 256 << 20;
+
+    /// Measures this device and the storage behind `reader`, in three seconds, or up to twice that
+    /// if it is busy. The reader must be idle, and ends with buffers of the same size in ordinary
+    /// memory: give it its own again if the storage needs them.
     ///
     /// # Errors
     /// [`Error::Io`] if there is no such memory, or a read fails.
@@ -34,47 +41,89 @@ impl Device {
         reader: &mut Reader<S, C>,
         kernels: Kernels,
     ) -> Result<Self, Error> {
-        let cores = Cores::detect();
-        let (one, big) = (Pool::new(1), Pool::new(cores.big()));
-        let bench = Bench::new(kernels)?;
-        let memory_rate = bench.products(&big, 1)?;
+        Self::probe_within(reader, kernels, Self::PROBE_BYTES)
+    }
 
+    /// The same in `memory` bytes, or 3 MiB if that is more. With less than a few times the
+    /// processor's cache, it overrates the speed of RAM.
+    ///
+    /// # Errors
+    /// As for [`probe`](Self::probe).
+    pub fn probe_within<S: Storage, C: Clock>(
+        reader: &mut Reader<S, C>,
+        kernels: Kernels,
+        memory: u64,
+    ) -> Result<Self, Error> {
+        let buffers = (memory / 4).clamp(4 * LARGE_READ, 32 * LARGE_READ);
+        let bench = Bench::new(kernels, memory.saturating_sub(buffers))?;
         let (capacity, depth) = (reader.capacity(), reader.queue_depth());
-        reader.set_capacity(32 * LARGE_READ as usize)?;
+        reader.set_capacity(buffers as usize)?;
         reader.set_queue_depth(QUEUE_DEPTH);
-        let flash = flash(reader).and_then(|it| Ok((it, cost_of_a_read(reader, &bench, &big)?)));
+        let device = measure(reader, &bench);
         reader.release_all();
         reader.set_queue_depth(depth);
         reader.set_capacity(capacity)?;
-        let (flash, cpu_per_read) = flash?;
-
-        let big_cores = cores.big() as f64;
-        let core_rate = bench.products(&one, 1)?.max(memory_rate / big_cores);
-        let weights_in_a_byte = WIDTH as f64 / bench.format.row().bytes() as f64;
-        Ok(Self {
-            big_cores: cores.big(),
-            little_cores: cores.little(),
-            little_speed: cores.little_speed(),
-            core_rate,
-            memory_rate,
-            sparse_efficiency: bench.scattered(&big)? / memory_rate,
-            core_macs: 4.0 * bench.products(&big, 4)? * weights_in_a_byte / big_cores,
-            flash,
-            cpu_per_read,
-            accelerator_speed: 0.0,
-        })
+        device
     }
 }
 
-/// The storage's timing.
-fn flash<S: Storage, C: Clock>(reader: &mut Reader<S, C>) -> Result<DeviceModel, Error> {
-    let queue_depth = reader.queue_depth();
-    let alone = reads(reader, SMALL_READ, 1)?;
-    let per_request = reads(reader, SMALL_READ, 2 * queue_depth)?;
-    let large = reads(reader, LARGE_READ, 16)?;
-    let bandwidth = LARGE_READ.min(reader.size()) as f64 / large.as_secs_f64();
-    let latency = alone.saturating_sub(per_request);
-    Ok(DeviceModel::new(latency, per_request, bandwidth as u64, queue_depth))
+fn measure<S: Storage, C: Clock>(
+    reader: &mut Reader<S, C>,
+    bench: &Bench,
+) -> Result<Device, Error> {
+    let (cores, queue_depth) = (Cores::detect(), reader.queue_depth());
+    let (one, big) = (Pool::new(1), Pool::new(cores.big()));
+    let (mut numbers, mut costs) = (fresh_numbers(), Vec::new());
+    // In seconds for each byte, and then for each read.
+    let [all_cores, one_core, scattered, batch, alone, queued, large] = agreed_times(|| {
+        costs.push(cost_of_a_read(reader, bench, &big, &mut numbers)?);
+        Ok([
+            pace(bench.product(&big, 1)?)?,
+            pace(bench.product(&one, 1)?)?,
+            bench.scattered(&big)?,
+            pace(bench.product(&big, 4)?)?,
+            reads(reader, (SMALL_READ, 1), &mut numbers)?,
+            reads(reader, (SMALL_READ, 2 * queue_depth), &mut numbers)?,
+            reads(reader, (LARGE_READ, 16), &mut numbers)?,
+        ])
+    })?;
+    // A stall can move a difference either way.
+    costs.sort_unstable();
+
+    let big_cores = cores.big() as f64;
+    let weights_in_a_byte = WIDTH as f64 / bench.format.row().bytes() as f64;
+    let [latency, per_request] = [(alone - queued).max(0.0), queued].map(Duration::from_secs_f64);
+    let bandwidth = LARGE_READ.min(reader.size()) as f64 / large;
+    Ok(Device {
+        big_cores: cores.big(),
+        little_cores: cores.little(),
+        little_speed: cores.little_speed(),
+        core_rate: one_core.min(all_cores * big_cores).recip(),
+        memory_rate: all_cores.recip(),
+        sparse_efficiency: all_cores / scattered,
+        core_macs: 4.0 * weights_in_a_byte / batch / big_cores,
+        flash: DeviceModel::new(latency, per_request, bandwidth as u64, queue_depth),
+        cpu_per_read: costs[costs.len() / 2],
+        accelerator_speed: 0.0,
+    })
+}
+
+/// Repeats `round` until the three shortest of each of its times agree, and gives the second
+/// shortest. Other work only ever slows a turn, and the very shortest may be luck.
+fn agreed_times<const N: usize>(
+    mut round: impl FnMut() -> Result<[f64; N], Error>,
+) -> Result<[f64; N], Error> {
+    let mut times = [const { Vec::new() }; N];
+    for count in 1..=*ROUNDS.end() {
+        for (times, time) in times.iter_mut().zip(round()?) {
+            times.push(time);
+            times.sort_unstable_by(f64::total_cmp);
+        }
+        if ROUNDS.contains(&count) && times.iter().all(|times| times[2] <= AGREEMENT * times[0]) {
+            break;
+        }
+    }
+    Ok(times.map(|times| times[1]))
 }
 
 /// The processor time that a read takes from the arithmetic. It is timed beside products, since
@@ -83,38 +132,33 @@ fn cost_of_a_read<S: Storage, C: Clock>(
     reader: &mut Reader<S, C>,
     bench: &Bench,
     workers: &dyn Workers,
+    numbers: &mut RangeFrom<u64>,
 ) -> Result<Duration, Error> {
-    let (mut numbers, mut product) = (fresh_numbers(), bench.product(workers, 1)?);
-    let depth = reader.queue_depth();
-    median(|| {
-        let (mut products, mut busy) = (0, Duration::ZERO);
-        let (time, count) = turn_of_reads(reader, (2 * SMALL_READ, depth), &mut numbers, |_| {
-            let before = Instant::now();
-            product()?;
-            (products, busy) = (products + 1, busy + before.elapsed());
-            Ok(())
-        })?;
+    let (mut product, depth) = (bench.product(workers, 1)?, reader.queue_depth());
+    let (mut products, mut busy) = (0, Duration::ZERO);
+    let (time, count) = turn_of_reads(reader, (2 * SMALL_READ, depth), numbers, |_| {
         let before = Instant::now();
-        (0..products).try_for_each(|_| product().map(drop))?;
-        let slowed = busy.saturating_sub(before.elapsed()) * workers.count() as u32;
-        Ok((time.saturating_sub(busy) + slowed) / count)
-    })
+        product()?;
+        (products, busy) = (products + 1, busy + before.elapsed());
+        Ok(())
+    })?;
+    let before = Instant::now();
+    (0..products).try_for_each(|_| product().map(drop))?;
+    let slowed = busy.saturating_sub(before.elapsed()) * workers.count() as u32;
+    Ok((time.saturating_sub(busy) + slowed) / count)
 }
 
-/// The time for each scattered read of `bytes`, with `depth` of them outstanding.
+/// The seconds for each scattered read of so many bytes, with so many outstanding.
 fn reads<S: Storage, C: Clock>(
     reader: &mut Reader<S, C>,
-    bytes: u64,
-    depth: usize,
-) -> Result<Duration, Error> {
-    let mut numbers = fresh_numbers();
-    median(|| {
-        let (time, count) = turn_of_reads(reader, (bytes, depth), &mut numbers, |reader| {
-            reader.idle();
-            Ok(())
-        })?;
-        Ok(time / count)
-    })
+    shape: (u64, usize),
+    numbers: &mut RangeFrom<u64>,
+) -> Result<f64, Error> {
+    let (time, count) = turn_of_reads(reader, shape, numbers, |reader| {
+        reader.idle();
+        Ok(())
+    })?;
+    Ok(time.as_secs_f64() / f64::from(count))
 }
 
 /// Returns how long it took and how many it read. It calls `meanwhile` whenever it would wait.
@@ -169,9 +213,10 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(kernels: Kernels) -> Result<Self, Error> {
+    fn new(kernels: Kernels, memory: u64) -> Result<Self, Error> {
         let format = BundleFormat::new(RowFormat::new(Encoding::Q4, WIDTH)?, Activation::Silu);
-        let mut weights = Region::map(BUNDLES * format.bytes())?;
+        let bundles = (memory / format.bytes() as u64).clamp(FEWEST_BUNDLES as u64, BUNDLES as u64);
+        let mut weights = Region::map(bundles as usize * format.bytes())?;
         // Any bytes are weights, and two of these are an ordinary scale.
         weights.fill(0x19);
         let mut tokens = vec![InputGroup::ZERO; InputGroup::needed(4, WIDTH)];
@@ -183,11 +228,6 @@ impl Bench {
         Ok(Input::new(&self.tokens[..InputGroup::needed(tokens, WIDTH)], WIDTH)?)
     }
 
-    /// Bytes a second of dense products with `tokens` tokens.
-    fn products(&self, workers: &dyn Workers, tokens: usize) -> Result<f64, Error> {
-        rate(self.product(workers, tokens)?)
-    }
-
     /// Multiplies by the next matrix each time that it is called, and returns its bytes.
     fn product(
         &self,
@@ -195,8 +235,9 @@ impl Bench {
         tokens: usize,
     ) -> Result<impl FnMut() -> Result<usize, Error>, Error> {
         let (row, x) = (self.format.row(), self.input(tokens)?);
-        let mut out = vec![0.0; tokens * WIDTH];
-        let mut matrices = self.weights.chunks_exact(WIDTH * row.bytes()).cycle();
+        let rows = WIDTH.min(1 << (self.weights.len() / row.bytes()).ilog2());
+        let mut out = vec![0.0; tokens * rows];
+        let mut matrices = self.weights.chunks_exact(rows * row.bytes()).cycle();
         Ok(move || {
             let matrix = Matrix::new(row, matrices.next().unwrap_or_default())?;
             matmul(workers, self.kernels, x, &mut [(matrix, &mut out)])?;
@@ -204,14 +245,15 @@ impl Bench {
         })
     }
 
-    /// Bytes a second of the fused FFN over scattered bundles.
+    /// The seconds for each byte of the fused FFN over scattered bundles.
     fn scattered(&self, workers: &dyn Workers) -> Result<f64, Error> {
         const CLUSTERS: usize = 64;
         let (size, x, mut turns) = (self.format.bytes(), self.input(1)?, 0u64..);
-        rate(|| {
+        let count = (self.weights.len() / size) as u64;
+        pace(|| {
             try_for_each(workers, turns.by_ref().take(CLUSTERS), |turn| {
                 let bundles: [&[u8]; CLUSTER] = core::array::from_fn(|index| {
-                    let neuron = scatter(turn * CLUSTER as u64 + index as u64, BUNDLES as u64);
+                    let neuron = scatter(turn * CLUSTER as u64 + index as u64, count);
                     &self.weights[neuron as usize * size..][..size]
                 });
                 self.kernels.ffn(self.format, &bundles, x, 1.0, &mut [0.0; WIDTH]).map(drop)
@@ -221,20 +263,31 @@ impl Bench {
     }
 }
 
-/// Repeats `work`, which returns how many bytes it read, and gives the bytes in a second.
-fn rate(mut work: impl FnMut() -> Result<usize, Error>) -> Result<f64, Error> {
-    let turn = || {
-        let (started, mut bytes) = (Instant::now(), 0.0);
-        while bytes == 0.0 || started.elapsed() < TURN {
-            bytes += work()? as f64;
-        }
-        Ok((bytes / started.elapsed().as_secs_f64()) as u64)
-    };
-    Ok(median(turn)? as f64)
+/// Repeats `work`, which returns how many bytes it read, and gives the seconds for each byte.
+fn pace(mut work: impl FnMut() -> Result<usize, Error>) -> Result<f64, Error> {
+    let (started, mut bytes) = (Instant::now(), 0.0);
+    while bytes == 0.0 || started.elapsed() < TURN {
+        bytes += work()? as f64;
+    }
+    Ok(started.elapsed().as_secs_f64() / bytes)
 }
 
-fn median<T: Ord>(turn: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-    let mut results = std::iter::repeat_with(turn).take(TURNS).collect::<Result<Vec<_>, _>>()?;
-    results.sort_unstable();
-    Ok(results.swap_remove(TURNS / 2))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first of two figures and the rounds taken, if its turns take `times`.
+    fn outcome(times: [f64; 10]) -> (f64, usize) {
+        let mut turns = times.into_iter();
+        let [time, steady] = agreed_times(|| Ok([turns.next().unwrap(), 7.0])).unwrap();
+        assert_eq!(steady, 7.0);
+        (time, times.len() - turns.len())
+    }
+
+    #[test]
+    fn neither_a_stall_over_most_turns_nor_one_lucky_turn_sets_a_figure() {
+        assert_eq!(outcome([1.0; 10]), (1.0, 5));
+        assert_eq!(outcome([9.0, 9.0, 9.0, 9.0, 1.0, 9.0, 1.1, 1.2, 9.0, 9.0]), (1.1, 8));
+        assert_eq!(outcome([1.0, 0.1, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0]), (1.0, 10));
+    }
 }
