@@ -34,7 +34,8 @@ impl Trace {
         let file =
             File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
         let mut out = BufWriter::new(file);
-        out.write_all(HEAD.as_bytes())?;
+        // Viewers open a trace that lacks its end, as one killed while loading does.
+        out.write_all(HEAD.as_bytes()).and_then(|()| out.flush())?;
         Ok(Self(Mutex::new(Ok(out))))
     }
 

@@ -63,6 +63,77 @@ fn a_prompt_can_come_from_a_file_or_standard_input() {
 }
 
 #[test]
+fn an_argument_a_file_and_piped_text_make_one_prompt() {
+    let setup = Setup::new("llama2");
+    let file = setup.file("notes.txt", "two\n");
+    for (args, whole) in [
+        (&["one"][..], "one\n\nthree"),
+        (&["--file", &file], "two\n\nthree"),
+        (&["one", "--file", &file], "one\n\ntwo\n\nthree"),
+    ] {
+        let args = [&["run", text(&setup.pack), "-n", "12", "--json"], args].concat();
+        let run: Value = serde_json::from_str(&setup.pi2.ok(&args, "three\n").0).unwrap();
+        assert_eq!(run["logits_hash"], setup.run(&[whole])["logits_hash"], "{whole:?}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_slow_pipeline_is_waited_for_and_other_input_is_left_alone() {
+    let setup = Setup::new("llama2");
+    let list = setup.file("list.txt", "one\ntwo\n");
+    // The script's own standard input is a pipe that stays open and silent.
+    let script = r#"
+        ask() { timeout 60 "$0" run "$pack" -n 1 --raw --json "$@"; }
+        pack=$1
+        (sleep 3; echo piped) | ask slow
+        ask idle
+        while read line; do ask "$line"; done < "$2"
+        ask --file /dev/stdin < "$2"
+    "#;
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", script, env!("CARGO_BIN_EXE_pi2"), text(&setup.pack), &list]);
+    let (idle, _kept_open) = std::io::pipe().unwrap();
+    let output = shell.stdin(idle).output().unwrap();
+    let runs = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let read: Vec<_> = runs.map(|run| run.unwrap()["prefill_tokens"].take()).collect();
+    assert_eq!(read, ["slow\n\npiped", "idle", "one", "two", "one\ntwo"].map(str::len));
+    assert_eq!(String::from_utf8_lossy(&output.stderr).matches("is not read").count(), 3);
+}
+
+#[test]
+fn characters_that_the_vocabulary_lacks_are_named() {
+    let setup = Setup::new("llama2");
+    let path = setup.folder.path().join("tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    tokenizer["model"]["vocab"].as_object_mut().unwrap().remove("{");
+    fs::write(path, tokenizer.to_string()).unwrap();
+    let (model, file) = (text(setup.folder.path()), setup.file("text.txt", "some { text"));
+    for (args, input) in [
+        (&["run", model, "a { b", "-n", "1"][..], ""),
+        (&["chat", model, "-n", "1"], "a\nb { c\n"),
+        (&["perplexity", model, &file, "--ctx", "8"], ""),
+    ] {
+        let (out, notes) = setup.pi2.ok(&[args, &["--json"]].concat(), input);
+        assert_eq!(notes.matches(r#"cannot read "{""#).count(), 1, "{notes}");
+        assert_eq!(serde_json::from_str::<Value>(&out).unwrap()["unknown_characters"][0], "{");
+    }
+    assert_eq!(setup.run(&["a { b"])["unknown_characters"], Value::Array(vec![]));
+}
+
+#[test]
+fn logits_that_are_not_finite_are_an_error() {
+    let mut fixture = Fixture::load("llama2");
+    let norm = fixture.tensors.iter_mut().find(|(name, ..)| name == "model.norm.weight");
+    norm.unwrap().2 = 3e38;
+    let (folder, setup) = (fixture.write(), Setup::new("llama2"));
+    let pack = text(&setup.pack);
+    setup.pi2.ok(&["convert", text(folder.path()), "-o", pack, "--no-calibration"], "");
+    setup.pi2.error(&["run", pack, PROMPT], "not finite");
+    setup.pi2.error(&["bench", pack, "-p", "0", "-n", "2"], "not finite");
+}
+
+#[test]
 fn a_typed_special_token_stays_text_unless_raw() {
     let setup = Setup::new("llama2");
     let template_tokens = "u:".len() + 1 + "a:".len();
@@ -89,6 +160,19 @@ fn chat_reuses_the_context_and_forgets_when_it_is_full() {
     let read: Vec<_> = turns.iter().map(|turn| turn["prefill_tokens"].as_u64().unwrap()).collect();
     assert!(matches!(read[..], [23, ..=14, 48]), "{read:?}");
     assert!(notes.contains("not sent") && notes.contains("forgot the 2 oldest"), "{notes}");
+}
+
+#[test]
+fn a_full_chat_does_not_read_its_context_again_at_every_turn() {
+    let setup = Setup::new("llama2");
+    let input: String = (100..200).map(|turn| format!("{turn} words\n")).collect();
+    let (out, notes) = setup.pi2.ok(&["chat", text(&setup.pack), "-n", "1", "--json"], &input);
+    let chat: Value = serde_json::from_str(&out).unwrap();
+    let turns = chat["turns"].as_array().unwrap();
+    let read: Vec<_> = turns.iter().map(|turn| turn["prefill_tokens"].as_u64().unwrap()).collect();
+    assert!(read.len() == 100 && notes.contains("the context is full"), "{notes}");
+    // The context holds 256 tokens, and an exchange has 16.
+    assert!(read.iter().all(|&read| read <= 128) && read.iter().sum::<u64>() < 3200, "{read:?}");
 }
 
 #[test]
@@ -142,6 +226,22 @@ fn perplexity_decodes_when_asked_to_skip_neurons() {
     assert_eq!(setup.pi2.json(&args)["selected_share"], 0.25);
     let (_, notes) = setup.pi2.ok(&[&args[..], &["--path", "prefill"]].concat(), "");
     assert!(notes.contains("warning: --path prefill"), "{notes}");
+}
+
+#[test]
+fn perplexity_scores_what_generation_does() {
+    for (family, more, path) in [
+        ("predicted_llama", &[][..], "decode"),
+        ("predicted_llama", &["--exact"], "prefill"),
+        ("llama2", &[], "prefill"),
+    ] {
+        let setup = Setup::new(family);
+        let file = setup.file("text.txt", PROMPT);
+        let args = [&["perplexity", text(&setup.pack), &file, "--ctx", "32"], more].concat();
+        let named = setup.pi2.json(&[&args[..], &["--path", path]].concat());
+        assert_eq!(setup.pi2.json(&args)["logits_hash"], named["logits_hash"], "{family}");
+        assert!(path == "prefill" || named["selected_share"].as_f64() < Some(1.0));
+    }
 }
 
 #[test]

@@ -123,13 +123,32 @@ fn a_plan_goes_to_standard_output_and_takes_no_idle_option() {
 }
 
 #[test]
-fn a_device_is_measured_once() {
+fn a_probe_of_a_tiny_pack_is_not_remembered() {
     let setup = Setup::new("llama2");
-    let args = ["plan", text(&setup.pack), "--json"];
-    let [(first, said), (second, said_again)] = [(); 2].map(|()| setup.pi2.ok(&args, ""));
-    assert!(said.contains("measuring") && said_again.is_empty(), "{said} {said_again}");
-    let [first, second] = [first, second].map(|it| serde_json::from_str::<Value>(&it).unwrap());
-    assert_eq!(first["device"], second["device"]);
+    let (_, said) = setup.pi2.ok(&["plan", text(&setup.pack)], "");
+    assert!(said.contains("this run alone") && !setup.pi2.home.join("devices").exists(), "{said}");
+}
+
+#[test]
+fn a_wrong_probe_is_outvoted_by_later_ones() {
+    let setup = Setup::new("llama2");
+    let large = setup.folder.path().join("large.pi2");
+    setup.pi2.ok(&["synth", "--layers", "16", "-o", text(&large)], "");
+    let plan = |pack: &std::path::PathBuf| {
+        let (out, said) = setup.pi2.ok(&["plan", text(pack), "--json"], "");
+        (serde_json::from_str::<Value>(&out).unwrap()["device"].take(), said.contains("measuring"))
+    };
+    assert!(plan(&large).1);
+    let mut files = std::fs::read_dir(setup.pi2.home.join("devices")).unwrap();
+    let path = files.next().unwrap().unwrap().path();
+    let mut kept: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    kept[0]["profile"]["memory_gb_s"] = 1e-6.into();
+    std::fs::write(path, kept.to_string()).unwrap();
+
+    let runs = [&large, &large, &large, &setup.pack].map(plan);
+    assert_eq!(runs.each_ref().map(|run| run.1), [true, true, false, false]);
+    assert!(runs.iter().all(|run| run.0["memory_gb_s"].as_f64() > Some(1e-3)), "{runs:?}");
+    assert_eq!(runs[2], runs[3]);
 }
 
 #[test]

@@ -85,14 +85,20 @@ fn keys_and_values_outside_the_range_of_f16_match_f64() {
         // Each position has a size of its own.
         let scaled = |width: usize, seed, power: i32| -> Vec<f32> {
             let factor = |at: usize| 2_f32.powi(power - (at / width % 3) as i32);
-            noise(POSITIONS * width, seed).iter().enumerate().map(|(at, x)| x * factor(at)).collect()
+            noise(POSITIONS * width, seed)
+                .iter()
+                .enumerate()
+                .map(|(at, x)| x * factor(at))
+                .collect()
         };
         let q = scaled(HEADS.width(), 1, -power);
         let [k, v] = [2, 3].map(|seed| scaled(HEADS.kv_width(), seed, power));
         for math in pi2_kernels::Kernels::available().map(Math::beside) {
             let out = attend(math, [&q, &k, &v]);
             for (position, row) in out.chunks(HEADS.width()).enumerate().step_by(13) {
-                for (&got, want) in row.iter().zip(reference(HEADS, &CAUSAL, position, [&q, &k, &v])) {
+                for (&got, want) in
+                    row.iter().zip(reference(HEADS, &CAUSAL, position, [&q, &k, &v]))
+                {
                     let error = (f64::from(got) - want).abs() / 2_f64.powi(power);
                     assert!(error < 1e-4, "2^{power}: {got} against {want}");
                 }

@@ -7,14 +7,17 @@ use anyhow::{Result, ensure};
 use pi2_sched::Stats;
 use twox_hash::XxHash3_64;
 
+use super::generate::unless_interrupted;
 use super::open::{count, count_or_zero, samples};
 use super::report::Phase;
-use super::{LoadArgs, Loader, ModelArgs, Report, Stop};
+use super::{LoadArgs, Loader, ModelArgs, Report, Stop, signal};
 use crate::model::Model;
 use crate::sample::Random;
 
 /// What an encoder reads before its decoder is timed.
 const ENCODER_TOKENS: usize = 32;
+/// The percentiles of a longer test are those of a uniform sample of this many steps.
+const KEPT_STEPS: usize = 1 << 14;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -72,24 +75,9 @@ pub(super) fn bench(args: &Args, loader: &dyn Loader) -> Result<()> {
         report.set("synthetic", true);
         report.line("model", format!("synthetic: {warning}"));
     }
-    if prompt_tokens > 0 {
-        if !args.no_warmup {
-            bench.prefill(prompt_tokens, 1)?;
-        }
-        let phase = bench.prefill(prompt_tokens, repetitions)?;
-        report.prefill(&phase, phase.time / repetitions as u32);
-    }
-    if decode_tokens > 0 {
-        if !args.no_warmup {
-            bench.decode(1, 1)?;
-        }
-        let (phase, latencies, miss_rates) = bench.decode(decode_tokens, repetitions)?;
-        report.decode(&phase);
-        let Stats { time, predict_time, io_wait, .. } = phase.stats;
-        let ffn = time.saturating_sub(predict_time + io_wait);
-        report.times([phase.time.saturating_sub(time), predict_time, ffn, io_wait], phase.tokens);
-        report.latencies(latencies);
-        report.miss_rates(miss_rates);
+    unless_interrupted(bench.measure(args, &mut report))?;
+    if signal::stopped() {
+        report.interrupted();
     }
     report.set("sample_count", args.samples);
     report.set("depth", depth);
@@ -106,6 +94,36 @@ struct Bench {
 }
 
 impl Bench {
+    /// After a signal it reports the prompts and steps that it finished.
+    fn measure(&mut self, args: &Args, report: &mut Report) -> Result<()> {
+        let &Args { prompt_tokens, decode_tokens, repetitions, .. } = args;
+        if prompt_tokens > 0 {
+            if !args.no_warmup {
+                self.prefill(prompt_tokens, 1)?;
+            }
+            let phase = self.prefill(prompt_tokens, repetitions)?;
+            if phase.tokens > 0 {
+                report.prefill(&phase, phase.time / (phase.tokens / prompt_tokens) as u32);
+            }
+        }
+        if decode_tokens > 0 {
+            if !args.no_warmup {
+                self.decode(1, 1)?;
+            }
+            let (phase, steps) = self.decode(decode_tokens, repetitions)?;
+            if phase.tokens > 0 {
+                report.decode(&phase);
+                let Stats { time, predict_time, io_wait, .. } = phase.stats;
+                let ffn = time.saturating_sub(predict_time + io_wait);
+                let times = [phase.time.saturating_sub(time), predict_time, ffn, io_wait];
+                report.times(times, phase.tokens);
+                report.latencies(steps.iter().map(|step| step.0).collect());
+                report.miss_rates(steps.iter().map(|step| step.1).collect());
+            }
+        }
+        Ok(())
+    }
+
     fn tokens(&mut self, count: usize) -> Vec<u32> {
         (0..count).map(|_| self.random.below(self.model.spec().vocabulary) as u32).collect()
     }
@@ -123,42 +141,56 @@ impl Bench {
 
     fn prefill(&mut self, count: usize, repetitions: usize) -> Result<Phase> {
         self.fill()?;
-        let tokens = self.tokens(count * repetitions);
         let started = Phase::start(&mut self.model);
-        for mut prompt in tokens.chunks(count) {
-            self.model.truncate(self.depth);
-            if self.model.spec().encoder.is_some() {
-                self.model.encode(prompt, None)?;
-                prompt = &prompt[..1];
-            }
-            self.hash.write(bytemuck::cast_slice(self.model.feed(prompt, None)?));
+        let (mut finished, mut time) = (0, Duration::ZERO);
+        while finished < repetitions && unless_interrupted(self.read_prompt(count))?.is_some() {
+            (finished, time) = (finished + 1, started.elapsed());
         }
-        Ok(Phase::end(&mut self.model, started, tokens.len()))
+        Ok(Phase { time, ..Phase::end(&mut self.model, started, finished * count) })
     }
 
-    /// Also returns the time and the miss rate of each step.
+    fn read_prompt(&mut self, count: usize) -> Result<()> {
+        let mut prompt = self.tokens(count);
+        self.model.truncate(self.depth);
+        if self.model.spec().encoder.is_some() {
+            self.model.encode(&prompt, None)?;
+            prompt.truncate(1);
+        }
+        self.hash.write(bytemuck::cast_slice(self.model.feed(&prompt, None)?));
+        Ok(())
+    }
+
+    /// Also returns the time and the miss rate of its steps.
     fn decode(
         &mut self,
         count: usize,
         repetitions: usize,
-    ) -> Result<(Phase, Vec<Duration>, Vec<f64>)> {
+    ) -> Result<(Phase, Vec<(Duration, f64)>)> {
         self.fill()?;
         self.model.fork()?;
         let sequences = Vec::from_iter(0..self.model.options().forks.count);
-        let tokens = self.tokens(count * repetitions * sequences.len());
-        let (mut latencies, mut miss_rates) = (Vec::new(), Vec::new());
+        let (mut steps, mut lots, mut finished) = (Vec::new(), Random::new(0), 0);
         let started = Phase::start(&mut self.model);
-        for steps in tokens.chunks(count * sequences.len()) {
-            self.model.truncate(self.depth);
-            for tokens in steps.chunks(sequences.len()) {
-                let (before, start) = (self.model.engine().stats(), Instant::now());
-                self.hash.write(bytemuck::cast_slice(self.model.decode(&sequences, tokens)?));
-                latencies.push(start.elapsed());
-                let after = self.model.engine().stats();
-                let (hits, misses) = (after.hits - before.hits, after.misses - before.misses);
-                miss_rates.push(misses as f64 / (hits + misses).max(1) as f64);
+        for index in (0..repetitions).flat_map(|_| 0..count) {
+            if index == 0 {
+                self.model.truncate(self.depth);
+            }
+            let tokens = self.tokens(sequences.len());
+            let (before, start) = (self.model.engine().stats(), Instant::now());
+            let Some(logits) = unless_interrupted(self.model.decode(&sequences, &tokens))? else {
+                break;
+            };
+            self.hash.write(bytemuck::cast_slice(logits));
+            let (time, after) = (start.elapsed(), self.model.engine().stats());
+            let (hits, misses) = (after.hits - before.hits, after.misses - before.misses);
+            let step = (time, misses as f64 / (hits + misses).max(1) as f64);
+            finished += 1;
+            if steps.len() < KEPT_STEPS {
+                steps.push(step);
+            } else if let Some(kept) = steps.get_mut(lots.below(finished)) {
+                *kept = step;
             }
         }
-        Ok((Phase::end(&mut self.model, started, tokens.len()), latencies, miss_rates))
+        Ok((Phase::end(&mut self.model, started, finished * sequences.len()), steps))
     }
 }

@@ -72,6 +72,7 @@ fn repair(error: &anyhow::Error) -> Result<bool> {
     };
     let in_use = IN_USE.lock().unwrap_or_else(|it| it.into_inner()).take();
     let Some((request, pack)) = in_use else { return Ok(false) };
+    super::signal::release();
     // The fault may have been the transfer's, or another process may have replaced the pack.
     let damage = match verify::damage(&pack) {
         Ok(damaged) if damaged.is_empty() => return Ok(false),

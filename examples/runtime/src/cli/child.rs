@@ -36,16 +36,8 @@ pub(super) fn follow_parent() {
 pub(super) fn clear_up_on_signals() -> io::Result<()> {
     use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-    // Under `nohup`, or in a script's background, some are meant to do nothing.
-    let is_heeded = |&signal: &libc::c_int| {
-        // SAFETY: `sigaction` is plain data, and without a new action the call only writes to it.
-        unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut action);
-            action.sa_sigaction != libc::SIG_IGN
-        }
-    };
-    let heeded = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(is_heeded);
+    let heeded =
+        [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&it| !super::signal::is_ignored(it));
     let mut signals = signal_hook::iterator::Signals::new(heeded)?;
     std::thread::spawn(move || {
         for signal in &mut signals {

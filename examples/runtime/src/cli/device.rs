@@ -1,9 +1,8 @@
-//! Device profiles: measured once and remembered, or written by hand.
+//! Device profiles: measured and remembered, or written by hand.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -14,8 +13,12 @@ use pi2_sched::plan::Device;
 use serde::{Deserialize, Serialize};
 
 use super::cache::home;
+use super::measurements::Measurements;
 use super::{child, note};
+use crate::memory::Resident;
+use crate::model::Budget;
 use crate::pack::{self, ModelFile, Simulation};
+use crate::size::Size;
 use crate::text;
 
 /// A [`Device`] as its file has it. A GB is 10⁹ bytes.
@@ -59,7 +62,7 @@ impl From<&Device> for Profile {
 }
 
 impl Profile {
-    fn device(&self) -> Result<Device> {
+    pub fn device(&self) -> Result<Device> {
         let seconds = |seconds: f64, name: &str| {
             let time = Duration::try_from_secs_f64(seconds).ok();
             time.with_context(|| format!("{name} is out of range"))
@@ -99,28 +102,52 @@ pub(super) struct Setting<'a> {
     pub file: &'a ModelFile,
     pub kernels: Kernels,
     pub simulation: Option<Simulation>,
+    /// `--memory`.
+    pub memory: Option<Size>,
 }
 
+/// A smaller pack may sit in the storage's own cache, so it says little about larger ones.
+const SMALLEST_MEASURED: u64 = 128 << 20;
+
 impl Setting<'_> {
-    /// This machine's profile, measured now if `again` or if it has never been.
+    /// This machine's profile. It is measured now if `again`, or if what is remembered is in doubt.
     pub fn device(&self, again: bool) -> Result<Device> {
-        let (backend, path) = (self.file.storage().backend(), self.path()?);
-        if let Some(device) = read(&path).ok().filter(|_| !again) {
+        // The child is taken to need as much for itself as this process.
+        let own = Resident::measure().map_or(0, |it| it.now);
+        let room =
+            Budget::room(self.memory).saturating_sub(own).clamp(1 << 20, Device::PROBE_BYTES);
+        let memory = 1 << room.ilog2();
+        let (path, now) = (self.path(memory)?, UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        let mut kept = if again { Measurements::default() } else { Measurements::read(&path) };
+        let is_small = self.file.pack.size() < SMALLEST_MEASURED;
+        if let Some(device) = kept.device().filter(|_| is_small || kept.is_settled(now)) {
             return Ok(device);
         }
+        if is_small {
+            note(
+                "measuring this device for this run alone, as the pack is too small to measure it well",
+            );
+            return self.measure(memory);
+        }
         note("measuring this device for this and later runs");
-        // In another process, so that its memory does not count against `--memory`.
+        kept.add(now, self.measure(memory)?);
+        if let Err(error) = kept.save(&path) {
+            note(format!("warning: cannot keep {}: {error}", path.display()));
+        }
+        kept.device().context("the device was not measured")
+    }
+
+    fn measure(&self, memory: u64) -> Result<Device> {
+        let backend = self.file.storage().backend();
+        // In another process, so that all of its memory is given back.
         let output = child::run(|child| {
             child.args(["probe", "--io", backend.name(), "--kernels", self.kernels.name()]);
             child.args(self.simulated().iter().flat_map(|name| ["--simulate", name]));
-            child.arg("--").arg(&self.file.path)
+            child.args(["--buffers", &memory.to_string(), "--"]).arg(&self.file.path)
         })?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint = complaint.trim().trim_start_matches("error: ");
         ensure!(output.status.success(), "cannot measure this device: {complaint}");
-        if let Err(error) = save(&path, &output.stdout) {
-            note(format!("warning: cannot keep {}: {error}", path.display()));
-        }
         serde_json::from_slice::<Profile>(&output.stdout)?.device()
     }
 
@@ -128,29 +155,25 @@ impl Setting<'_> {
         Some(self.simulation?.to_possible_value()?.get_name().to_owned())
     }
 
-    fn path(&self) -> Result<PathBuf> {
+    fn path(&self, memory: u64) -> Result<PathBuf> {
         #[cfg(unix)]
         let disk = std::os::unix::fs::MetadataExt::dev(&fs::metadata(&self.file.path)?);
         #[cfg(not(unix))]
         let disk = 0;
         let (kernels, backend) = (self.kernels.name(), self.file.storage().backend());
         let (cores, flash) = (Pool::big_cores(), self.simulated().unwrap_or_else(|| "disk".into()));
-        Ok(home()?.join(format!("devices/{kernels}-{cores}-{backend}-{flash}-{disk:x}.json")))
+        let name = format!("{kernels}-{cores}-{backend}-{flash}-{disk:x}-{}m.json", memory >> 20);
+        Ok(home()?.join("devices").join(name))
     }
-}
-
-fn save(path: &Path, json: &[u8]) -> Result<()> {
-    let folder = path.parent().context("it has no folder")?;
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(json)?;
-    Ok(file.persist(path).map(drop)?)
 }
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// A pack, the larger the better, on the storage to measure
     pack: PathBuf,
+    /// Memory to measure with; less than a few times the processor's cache overrates RAM
+    #[arg(long, value_name = "SIZE", default_value = "256M")]
+    buffers: Size,
     #[command(flatten)]
     machine: super::open::Machine,
 }
@@ -159,6 +182,6 @@ pub(super) struct Args {
 pub(super) fn probe(args: &Args) -> Result<()> {
     let pack = pack::open(&args.pack, args.machine.io, args.machine.simulate);
     let mut pack = pack.with_context(|| args.pack.display().to_string())?;
-    let device = Device::probe(pack.reader_mut(), args.machine.kernels()?)?;
+    let device = Device::probe_within(pack.reader_mut(), args.machine.kernels()?, args.buffers.0)?;
     super::print(&(serde_json::to_string_pretty(&Profile::from(&device))? + "\n"))
 }

@@ -3,10 +3,11 @@
 use std::hash::Hasher;
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
 use twox_hash::XxHash3_64;
 
+use super::note;
 use super::report::Phase;
 use crate::model::{Interrupted, Model};
 use crate::sample::{Sampler, Sampling};
@@ -19,14 +20,27 @@ pub(super) const PROMPT_BYTES: u64 = 16 << 20;
 /// A prompt is not tokenised much further than this beyond the context.
 pub(super) const OVERFLOW: usize = 100_000;
 
+/// How many times over a text may be in memory on its way through a chat template.
+pub(super) const TEXT_COPIES: u64 = 12;
+
+/// Says which characters of the text just encoded the model cannot see, and returns them.
+pub(super) fn unknown_characters(tokenizer: &Tokenizer) -> Vec<String> {
+    let unknown = tokenizer.take_unknown();
+    if !unknown.is_empty() {
+        let names: Vec<_> = unknown.iter().map(|text| format!("{text:?}")).collect();
+        let names = names.join(", ");
+        note(format!("warning: the model cannot read {names}, which its vocabulary lacks"));
+    }
+    unknown
+}
+
 /// Why a prompt of so many `tokens` does not fit.
 pub(super) fn too_long(tokens: usize, context: usize, spec: &Spec) -> String {
-    let over = if tokens >= context + OVERFLOW { "at least " } else { "" };
     let (holds, remedy) = match spec.most_positions() {
         most if tokens > most => (most, "shorten it, as this model has no more positions"),
         _ => (context, "shorten it or raise --ctx"),
     };
-    format!("has {over}{tokens} tokens and the context holds {holds}; {remedy}")
+    format!("{tokens} tokens and the context holds {holds}; {remedy}")
 }
 
 #[derive(clap::Args)]
@@ -144,11 +158,11 @@ impl Generator {
         let (context, vocabulary) = (model.options().context, model.spec().vocabulary);
 
         let started = Phase::start(model);
-        let mut read = 0;
+        let (mut read, mut ready) = (0, true);
         let opening = match model.spec().encoder {
             Some(encoder) => {
-                model.encode(prompt, None)?;
-                read = prompt.len() - 1;
+                ready = unless_interrupted(model.encode(prompt, None))?.is_some();
+                read = if ready { prompt.len() - 1 } else { 0 };
                 &[encoder.start_token]
             }
             None => prompt,
@@ -168,10 +182,9 @@ impl Generator {
             let (Sequence { sampler, history }, sample) =
                 (&mut sequences[index], &mut samples[index]);
             let token = sampler.sample(logits, history);
-            ensure!(logits[token as usize].is_finite(), "the model's logits are not finite");
             if tokenizer.is_end(token) {
                 sample.ending = Ending::End;
-                return Ok(None);
+                return anyhow::Ok(None);
             }
             history.push(token);
             sample.tokens.push(token);
@@ -187,7 +200,7 @@ impl Generator {
         };
 
         let (count, mut going) = (model.options().forks.count, vec![]);
-        if let Some(logits) = unless_interrupted(model.feed(&opening[reused..], None))? {
+        if ready && let Some(logits) = unless_interrupted(model.feed(&opening[reused..], None))? {
             hash.write(bytemuck::cast_slice(logits));
             for index in 0..count {
                 going.extend(draw(index, &mut logits.to_vec())?);
@@ -211,7 +224,8 @@ impl Generator {
     }
 }
 
-fn unless_interrupted<T>(result: Result<T>) -> Result<Option<T>> {
+/// Gives none for a call that a signal stopped.
+pub(super) fn unless_interrupted<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.is::<Interrupted>() => Ok(None),
         result => result.map(Some),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Loaded, Loader, ModelArgs, Opened, note};
+use super::{Loaded, Loader, ModelArgs, Opened, note, signal};
 use crate::memory;
 use crate::model::{Model, Options};
 use crate::pack::ModelFile;
@@ -40,6 +40,9 @@ impl LoadArgs {
         if let Some(Err(error)) = self.lock.then(memory::lock) {
             note(format!("warning: cannot lock memory ({error}); going on without"));
         }
+        // Until here there was nothing to lose.
+        signal::catch()?;
+        model.interrupt_by(&signal::STOP);
         Ok(model)
     }
 }

@@ -10,14 +10,20 @@ mod device;
 mod generate;
 mod inspect;
 mod load;
+mod measurements;
+mod messages;
 mod npu;
 mod open;
 mod perplexity;
+mod piped;
 mod plan;
 mod report;
 mod run;
+mod signal;
+mod spool;
 mod stdout;
 mod synth;
+mod terminal;
 mod verify;
 
 use std::io;
@@ -106,7 +112,14 @@ pub fn main_with<L: Args + Loader>() -> ExitCode {
         Command::Verify(args) => verify::verify(&args),
         Command::Synth(args) => synth::synth(&args),
     };
-    let Err(error) = outcome.map_err(cache::after_failure) else { return ExitCode::SUCCESS };
+    let status = status(outcome.map_err(cache::after_failure));
+    signal::pass_on();
+    status
+}
+
+/// Prints the error, if there is one to print.
+fn status(outcome: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     match error.downcast_ref() {
         Some(Stop::PipeClosed) => ExitCode::SUCCESS,
         Some(Stop::Reported) => ExitCode::FAILURE,

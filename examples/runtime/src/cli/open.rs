@@ -119,7 +119,9 @@ impl ModelArgs {
         let (kernels, simulation) = (self.machine.kernels()?, self.machine.simulate);
         match &self.device {
             Some(path) => device::read(path),
-            None => device::Setting { file, kernels, simulation }.device(again),
+            None => {
+                device::Setting { file, kernels, simulation, memory: self.memory }.device(again)
+            }
         }
     }
 

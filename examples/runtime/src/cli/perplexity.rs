@@ -1,33 +1,37 @@
 //! `pi2 perplexity`, computed as llama-perplexity does so that the two can be compared.
 
+use std::fs::File;
 use std::hash::Hasher;
+use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use pi2_sched::Path;
 use twox_hash::XxHash3_64;
 
+use super::generate::{unknown_characters, unless_interrupted};
 use super::open::count;
 use super::report::Phase;
+use super::spool::Spool;
 use super::{LoadArgs, Loader, ModelArgs, Report, Stop, note};
 use crate::math::Math;
-use crate::model::Options;
-use crate::{progress, text};
+use crate::model::{Budget, Model, Options};
+use crate::progress;
+use crate::text::{Blocks, Tokenizer};
 
 const CONTEXT: usize = 512;
 /// Enough tokens for the output matrix to be read efficiently.
 const LOGIT_ROWS: usize = 16;
-/// With `--chunks`, this much text is read for each token: far more than any vocabulary averages.
-const BYTES_PER_TOKEN: usize = 256;
-/// Tokens this near to where the text was cut may differ from those of the whole file.
-const MARGIN: usize = 256;
+/// The most text that is read, which ends an input that never would.
+const MOST_BYTES: usize = 1 << 30;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// Score only the first N chunks of --ctx tokens
     #[arg(long, value_name = "N", value_parser = count)]
     chunks: Option<usize>,
-    /// How the FFNs are computed [default: decode with --select or --sparsity, otherwise prefill]
+    /// How the FFNs are computed [default: decode if generating skips neurons, otherwise prefill]
     #[arg(long, value_enum)]
     path: Option<PathArg>,
     #[command(flatten)]
@@ -49,52 +53,72 @@ enum PathArg {
 
 impl Args {
     /// Only decoding skips neurons, so only it shows what skipping costs.
-    fn path(&self) -> PathArg {
-        let skips = self.loading.select.or(self.model.conversion.sparsity).is_some();
+    fn path(&self, model: &Model) -> PathArg {
+        let skips = model.skips_neurons();
         if skips && matches!(self.path, Some(PathArg::Prefill)) {
             note("warning: --path prefill computes every neuron, so it hides what skipping costs");
         }
         self.path.unwrap_or(if skips { PathArg::Decode } else { PathArg::Prefill })
     }
+
+    fn unreadable(&self) -> String {
+        format!("cannot read {}", self.file.display())
+    }
+
+    /// Encodes at least `wanted` tokens of the text if it has them, and returns how many.
+    fn encode(
+        &self,
+        text: Blocks<File>,
+        tokenizer: &Tokenizer,
+        (wanted, vocabulary): (usize, usize),
+    ) -> Result<(Spool, usize)> {
+        let (mut tokens, mut count, mut bytes) = (Spool::default(), 0, 0);
+        let text = text.map(|block| {
+            let block = block.with_context(|| self.unreadable())?;
+            bytes += block.len();
+            ensure!(bytes <= MOST_BYTES, "the text is over the limit of 1 GiB; use a part of it");
+            Ok(block)
+        });
+        tokenizer.encode_blocks(text, |ids| {
+            ensure!(
+                ids.iter().all(|&token| (token as usize) < vocabulary),
+                "the tokenizer gives tokens that the model has no embedding for"
+            );
+            tokens.write(bytemuck::cast_slice(ids))?;
+            count += ids.len();
+            Ok(if count < wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
+        Ok((tokens, count))
+    }
 }
 
 pub(super) fn perplexity(args: &Args, loader: &dyn Loader) -> Result<()> {
-    let wanted = |context: usize| Some(args.chunks?.saturating_mul(context).saturating_add(MARGIN));
-    let (text, whole) = match wanted(args.model.ctx.unwrap_or(CONTEXT)) {
-        Some(tokens) => {
-            text::read_start(&args.file, tokens.saturating_mul(BYTES_PER_TOKEN) as u64)?
-        }
-        None => (text::read_file(&args.file)?, true),
-    };
+    let text =
+        File::open(&args.file).with_context(|| format!("cannot open {}", args.file.display()))?;
+    let text = Blocks::new(text).with_context(|| args.unreadable())?;
     let mut file = args.model.open()?;
     ensure!(file.spec().encoder.is_none(), "perplexity is not defined for a model with an encoder");
     let context = args.model.ctx.unwrap_or(CONTEXT.min(file.spec().context));
     if context < 3 {
         return Err(Stop::Usage("perplexity needs a --ctx of at least 3").into());
     }
-    let (mut tokenizer, wanted) = (file.tokenizer()?, wanted(context).unwrap_or(usize::MAX));
-    tokenizer.stop_after(wanted);
-    let (mut tokens, bos) = (tokenizer.encode_plain(&text)?, tokenizer.bos());
-    drop((text, tokenizer));
-    ensure!(whole || tokens.len() >= wanted, "the text has almost no tokens; leave out --chunks");
-    let chunks = (tokens.len() / context).min(args.chunks.unwrap_or(usize::MAX));
+    let (mut tokenizer, most) = (file.tokenizer()?, args.chunks.unwrap_or(usize::MAX));
+    tokenizer.work_within(Budget::room(args.model.memory) / 2);
+    let sizes = (most.saturating_mul(context), file.spec().vocabulary);
+    let (tokens, count) = args.encode(text, &tokenizer, sizes)?;
+    let chunks = (count / context).min(most);
     ensure!(
         chunks > 0,
-        "{} has {} tokens, fewer than one chunk of {context}; give more text or lower --ctx",
+        "{} has {count} tokens, fewer than one chunk of {context}; give more text or lower --ctx",
         args.file.display(),
-        tokens.len()
     );
-    tokens.truncate(chunks * context);
-    let vocabulary = file.spec().vocabulary;
-    ensure!(
-        tokens.iter().all(|&token| (token as usize) < vocabulary),
-        "the tokenizer gives tokens that the model has no embedding for"
-    );
+    let (bos, unknown) = (tokenizer.bos(), unknown_characters(&tokenizer));
+    drop(tokenizer);
 
     let options = args.model.options(file.spec(), context, context)?;
     let options = Options { logit_rows: LOGIT_ROWS.min(options.batch), ..options };
     let mut model = args.loading.load(&args.model, loader, file, options)?;
-    let chosen = args.path();
+    let chosen = args.path(&model);
     let path = match chosen {
         PathArg::Prefill => Path::Prefill,
         PathArg::Decode => Path::Decode,
@@ -103,29 +127,42 @@ pub(super) fn perplexity(args: &Args, loader: &dyn Loader) -> Result<()> {
     let (math, mut hash, mut loss) = (Math::detect(), XxHash3_64::new(), Loss::default());
     let bar = progress::bar("scoring", chunks as u64);
     let started = Phase::start(&mut model);
-    for chunk in tokens.chunks_exact_mut(context) {
+    let (mut tokens, mut chunk, mut finished) = (tokens.into_reader()?, vec![0_u32; context], 0);
+    while finished < chunks {
+        tokens.read_exact(bytemuck::cast_slice_mut(&mut chunk))?;
         chunk[0] = bos.unwrap_or(chunk[0]);
         model.truncate(0);
+        let before = (hash.clone(), loss);
         // The first half only gives context to the second.
-        model.score(&chunk[..context - 1], context / 2, Some(path), |index, logits| {
-            hash.write(bytemuck::cast_slice(logits));
-            let actual = logits[chunk[index + 1] as usize];
-            loss.add(f64::from(math.softmax(logits) - actual));
-        })?;
-        ensure!(loss.perplexity().is_finite(), "the model's logits are not finite");
+        let scored =
+            model.score(&chunk[..context - 1], context / 2, Some(path), |index, logits| {
+                hash.write(bytemuck::cast_slice(logits));
+                let actual = logits[chunk[index + 1] as usize];
+                loss.add(f64::from(math.softmax(logits) - actual));
+            });
+        if unless_interrupted(scored)?.is_none() {
+            (hash, loss) = before;
+            break;
+        }
+        finished += 1;
+        ensure!(loss.perplexity().is_finite(), "the perplexity is not finite");
         bar.set_message(format!("perplexity {:.3}", loss.perplexity()));
         bar.inc(1);
     }
-    let phase = Phase::end(&mut model, started, chunks * (context - 1));
+    let phase = Phase::end(&mut model, started, finished * (context - 1));
     bar.finish_and_clear();
 
-    if !args.model.json {
+    if !args.model.json && finished > 0 {
         super::print(&format!("perplexity {:.4} ± {:.4}\n", loss.perplexity(), loss.error()))?;
     }
     let mut report = Report::default();
+    if finished < chunks {
+        report.interrupted();
+    }
+    report.set("unknown_characters", unknown);
     report.set("perplexity", loss.perplexity());
     report.set("perplexity_error", loss.error());
-    report.set("chunks", chunks);
+    report.set("chunks", finished);
     report.set("scored_tokens", loss.count as u64);
     report.logits_hash(hash.finish());
     match chosen {
@@ -136,7 +173,7 @@ pub(super) fn perplexity(args: &Args, loader: &dyn Loader) -> Result<()> {
 }
 
 /// Negative log likelihoods.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Loss {
     count: f64,
     sum: f64,

@@ -36,6 +36,8 @@ pub(super) fn plan(args: &Args) -> Result<()> {
     let usual = run::context_for(file.spec(), Options::BATCH, run::MAX_TOKENS);
     let context = args.model.ctx.unwrap_or(usual);
     let options = args.model.options(file.spec(), context, context)?.samples(args.samples, 0);
+    // Too little memory is refused before any measuring.
+    let _ = Budget::plan(&mut file.pack, &file.manifest, &options)?;
     let device = args.model.device(&file, args.probe)?;
     let mut plan_for = |options: &Options| args.model.plan(device, &mut file, options);
 

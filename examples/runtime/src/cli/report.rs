@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::accelerator::{Shares, warn_of_fault};
-use super::generate::Answer;
+use super::generate::{Answer, Ending};
+use super::spool::List;
 use super::{ModelArgs, note, print};
 use crate::memory::Resident;
 use crate::model::Model;
@@ -43,6 +44,8 @@ impl Phase {
 #[derive(Default)]
 pub struct Report {
     fields: Map<String, Value>,
+    /// One more field, which may be too long for memory.
+    list: Option<(&'static str, List)>,
     lines: Vec<(&'static str, String)>,
     shares: Shares,
     /// Whether the lines go to standard output, and not to standard error.
@@ -58,6 +61,16 @@ impl Report {
     /// Sets a key of the JSON object.
     pub fn set(&mut self, key: &str, value: impl Serialize) {
         self.fields.insert(key.to_owned(), serde_json::to_value(value).unwrap_or_default());
+    }
+
+    pub(super) fn set_list(&mut self, key: &'static str, list: List) {
+        self.list = Some((key, list));
+    }
+
+    /// Says that the figures cover only what was finished before a signal.
+    pub(super) fn interrupted(&mut self) {
+        self.set("ending", Ending::Interrupted);
+        note("[interrupted]");
     }
 
     /// Adds a line to the summary.
@@ -197,7 +210,14 @@ impl Report {
     /// Prints everything.
     pub fn print(self, json: bool) -> Result<()> {
         if json {
-            return print(&format!("{}\n", Value::Object(self.fields)));
+            let object = Value::Object(self.fields).to_string();
+            let Some((key, list)) = self.list else { return print(&(object + "\n")) };
+            let (elements, fields) = (list.elements()?, &object[1..]);
+            print(&format!("{{\"{key}\":["))?;
+            for (index, element) in elements.enumerate() {
+                print(&(if index == 0 { "" } else { "," }.to_owned() + &element?))?;
+            }
+            return print(&format!("]{}{fields}\n", if fields == "}" { "" } else { "," }));
         }
         let lines = self.lines.iter().map(|(label, text)| format!("{label:<8} {text}"));
         if self.is_result {

@@ -1,17 +1,27 @@
 //! `pi2 run`.
 
+use std::cell::{Cell, OnceCell};
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::generate::{Generator, OVERFLOW, PROMPT_BYTES, Sample, SamplingArgs, too_long};
+use super::generate::{
+    Generator, OVERFLOW, PROMPT_BYTES, Sample, SamplingArgs, TEXT_COPIES, too_long,
+    unknown_characters,
+};
 use super::open::{count, samples};
-use super::{LoadArgs, Loader, ModelArgs, Report, Stop, note, print};
+use super::spool::List;
+use super::{LoadArgs, Loader, ModelArgs, Report, Stop, note, piped, print};
+use crate::model::Budget;
+use crate::size::Size;
 use crate::spec::Spec;
-use crate::text::{self, Message};
+use crate::text::{Blocks, Message, Tokenizer};
+
+/// A prompt of this size fits in the margin of any budget.
+const SHORT_PROMPT: u64 = 256 << 10;
 
 pub(super) const MAX_TOKENS: usize = 512;
 
@@ -23,8 +33,8 @@ pub(super) struct Args {
     /// Write N answers side by side, which share the prompt and the reads
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = samples)]
     samples: usize,
-    /// Read the prompt from a file
-    #[arg(short, long, value_name = "FILE", conflicts_with = "prompt")]
+    /// Read the prompt, or the rest of it, from a file
+    #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
     /// Instructions that come before the prompt
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
@@ -38,29 +48,115 @@ pub(super) struct Args {
     model: ModelArgs,
     #[command(flatten)]
     loading: LoadArgs,
-    /// The prompt; without it, or as `-`, standard input is read
+    /// The prompt, to which piped text is added; without it, or as `-`, standard input is read
     #[arg(help_heading = None)]
     prompt: Option<String>,
 }
 
+/// A text that is still to be read, and its name.
+type Source = (Blocks<Box<dyn Read>>, String);
+
+/// The prompt is read once, though a damaged pack makes the command start again.
+struct Input {
+    sources: Cell<Vec<Source>>,
+    text: OnceCell<String>,
+}
+
+fn source(name: &str, open: impl FnOnce() -> io::Result<Box<dyn Read>>) -> Result<Source> {
+    let blocks = open().map_err(Into::into).and_then(Blocks::new);
+    Ok((blocks.with_context(|| format!("cannot read {name}"))?, name.to_owned()))
+}
+
+fn standard_input() -> Result<Source> {
+    source("standard input", || Ok(Box::new(io::stdin())))
+}
+
 impl Args {
-    fn prompt(&self) -> Result<String> {
-        let mut text = match (&self.file, self.prompt.as_deref()) {
-            (Some(path), _) => {
-                let read = || text::read_from(File::open(path)?, PROMPT_BYTES);
-                read().with_context(|| format!("cannot read {}", path.display()))?
+    fn argument(&self) -> Option<&str> {
+        self.prompt.as_deref().filter(|&prompt| prompt != "-")
+    }
+
+    fn needs_standard_input(&self) -> bool {
+        self.prompt.as_deref().map_or(self.file.is_none(), |prompt| prompt == "-")
+    }
+
+    /// Opens the texts that were asked for, so that a mistake shows before any conversion.
+    fn sources(&self) -> Result<Vec<Source>> {
+        if self.prompt.is_none() && self.file.is_none() && io::stdin().is_terminal() {
+            return Err(Stop::Usage("give a prompt, or use `pi2 chat`").into());
+        }
+        let file = self
+            .file
+            .iter()
+            .map(|path| source(&path.display().to_string(), || Ok(Box::new(File::open(path)?))));
+        file.chain(self.needs_standard_input().then(standard_input)).collect()
+    }
+
+    /// The argument, the file and standard input, with an empty line between them. It stops
+    /// reading soon after `most` bytes.
+    fn text(&self, mut sources: Vec<Source>, most: usize) -> Result<String> {
+        if !self.needs_standard_input() && piped::has_text(self.file.as_deref()) {
+            sources.push(standard_input()?);
+        }
+        let mut text = self.argument().unwrap_or_default().to_owned();
+        for (blocks, name) in sources {
+            let before = text.len();
+            for block in blocks {
+                text += &block.with_context(|| format!("cannot read {name}"))?;
+                if text.len() > most {
+                    return Ok(text);
+                }
             }
-            (None, None) if io::stdin().is_terminal() => {
-                return Err(Stop::Usage("give a prompt, or use `pi2 chat`").into());
+            // The newline that ends a file is no part of what it says.
+            text.truncate(
+                before + text[before..].strip_suffix('\n').unwrap_or(&text[before..]).len(),
+            );
+            if 0 < before && before < text.len() {
+                text.insert_str(before, "\n\n");
             }
-            (None, None | Some("-")) => {
-                text::read_from(io::stdin(), PROMPT_BYTES).context("cannot read standard input")?
-            }
-            (None, Some(prompt)) => return Ok(prompt.to_owned()),
-        };
-        // The newline that ends a file is no part of what it says.
-        text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
+        }
         Ok(text)
+    }
+
+    /// Reads and encodes the prompt, within the memory budget.
+    fn encode(&self, input: &Input, tokenizer: &mut Tokenizer, spec: &Spec) -> Result<Vec<u32>> {
+        let context = self.model.ctx.unwrap_or(spec.context);
+        // Half is for the text and its ids, and half for the tokenizer.
+        let room = Budget::room(self.model.memory) / 2;
+        let most = (room / (2 * TEXT_COPIES)).clamp(SHORT_PROMPT, PROMPT_BYTES);
+        tokenizer.work_within(room);
+        tokenizer.stop_after(context + OVERFLOW);
+        let text = match input.text.get() {
+            Some(text) => text,
+            None => {
+                let text = self.text(input.sources.take(), most as usize)?;
+                input.text.get_or_init(|| text)
+            }
+        };
+        let whole = text.len() as u64 <= most;
+        if !whole && most == PROMPT_BYTES {
+            bail!("the prompt is over the limit of {}; use a part of it", Size(most));
+        }
+        let alone =
+            if self.raw { tokenizer.encode_raw(text) } else { tokenizer.encode_plain(text) }?;
+        if alone.len() > context && (!whole || alone.len() >= context + OVERFLOW) {
+            bail!("the prompt has at least {}", too_long(alone.len(), context, spec));
+        }
+        ensure!(
+            whole,
+            "the prompt is over {}, which is too much for the memory; shorten it or raise --memory",
+            Size(most)
+        );
+        ensure!(!alone.is_empty() && self.raw || !text.is_empty(), "the prompt is empty");
+        if !self.uses_template(tokenizer) {
+            return Ok(alone);
+        }
+        let system = self.system.iter().map(Message::system);
+        tokenizer.encode_chat(&system.chain([Message::user(text)]).collect::<Vec<_>>())
+    }
+
+    fn uses_template(&self, tokenizer: &Tokenizer) -> bool {
+        !self.raw && (tokenizer.has_chat_template() || self.system.is_some())
     }
 }
 
@@ -71,28 +167,19 @@ pub(super) fn context_for(spec: &Spec, prompt: usize, answer: usize) -> usize {
 }
 
 pub(super) fn run(args: &Args, loader: &dyn Loader) -> Result<()> {
-    let text = args.prompt()?;
-    super::cache::retrying(|| answer(args, loader, &text))
+    let input = Input { sources: args.sources()?.into(), text: OnceCell::new() };
+    super::cache::retrying(|| answer(args, loader, &input))
 }
 
-fn answer(args: &Args, loader: &dyn Loader, text: &str) -> Result<()> {
+fn answer(args: &Args, loader: &dyn Loader, input: &Input) -> Result<()> {
     let mut file = args.model.open()?;
     let (mut tokenizer, spec) = (file.tokenizer()?, file.spec());
-    tokenizer.stop_after(args.model.ctx.unwrap_or(spec.context) + OVERFLOW);
-
-    let chat = !args.raw && (tokenizer.has_chat_template() || args.system.is_some());
-    let prompt = if chat {
-        let system = args.system.iter().map(Message::system);
-        tokenizer.encode_chat(&system.chain([Message::user(text)]).collect::<Vec<_>>())?
-    } else if args.raw {
-        tokenizer.encode_raw(text)?
-    } else {
-        tokenizer.encode_plain(text)?
-    };
-    ensure!(!prompt.is_empty() && (args.raw || !text.is_empty()), "the prompt is empty");
+    let prompt = args.encode(input, &mut tokenizer, spec)?;
+    let (chat, unknown) = (args.uses_template(&tokenizer), unknown_characters(&tokenizer));
+    ensure!(!prompt.is_empty(), "the prompt is empty");
 
     let context = args.model.ctx.unwrap_or(context_for(spec, prompt.len(), args.max_tokens));
-    ensure!(prompt.len() <= context, "the prompt {}", too_long(prompt.len(), context, spec));
+    ensure!(prompt.len() <= context, "the prompt has {}", too_long(prompt.len(), context, spec));
     let (answers, shared) =
         (chat || spec.encoder.is_some(), spec.encoder.map_or(prompt.len(), |_| 0));
     let new_decoder = || match answers {
@@ -116,7 +203,7 @@ fn answer(args: &Args, loader: &dyn Loader, text: &str) -> Result<()> {
         print("\n")?;
     }
     let answer = answer?;
-    let mut samples = Vec::new();
+    let mut samples = List::default();
     for (index, Sample { tokens, ending }) in answer.samples.iter().enumerate() {
         let (mut decoder, mut text) = (new_decoder(), String::new());
         tokens.iter().for_each(|&token| text += &decoder.push(token));
@@ -124,12 +211,15 @@ fn answer(args: &Args, loader: &dyn Loader, text: &str) -> Result<()> {
             print(&format!("---\n{}\n", text.strip_suffix('\n').unwrap_or(&text)))?;
         }
         ending.remark(&generator.model).into_iter().for_each(|remark| note(format!("[{remark}]")));
-        samples.push(json!({ "text": text, "tokens": tokens, "ending": ending }));
+        if args.model.json {
+            samples.push(&json!({ "text": text, "tokens": tokens, "ending": ending }))?;
+        }
     }
 
     let mut report = Report::default();
     report.set("text", written);
-    report.set("samples", samples);
+    report.set("unknown_characters", unknown);
+    report.set_list("samples", samples);
     report.answer(&answer);
     report.finish(&mut generator.model, &args.model)
 }

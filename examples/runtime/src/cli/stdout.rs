@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The real standard output, once descriptor 1 leads nowhere.
+/// The real standard output, once descriptor 1 leads elsewhere.
 static SET_ASIDE: OnceLock<File> = OnceLock::new();
 static USED: AtomicBool = AtomicBool::new(false);
 
@@ -31,16 +31,38 @@ pub(super) fn write(bytes: &[u8]) -> io::Result<()> {
 /// it prints until the process ends.
 #[cfg(unix)]
 pub(super) fn set_aside() -> io::Result<()> {
+    lead_to(File::options().write(true).open("/dev/null")?)
+}
+
+/// Like [`set_aside`], but what libraries print goes to the terminal that standard input is.
+#[cfg(unix)]
+pub(super) fn show_on_terminal() -> io::Result<()> {
+    // Standard input may be open for reading alone.
+    match SET_ASIDE.get() {
+        _ if io::stderr().is_terminal() => lead_to(io::stderr()),
+        Some(real) if real.is_terminal() => lead_to(real),
+        None if io::stdout().is_terminal() => lead_to(io::stdout()),
+        _ => lead_to(io::stdin()),
+    }
+}
+
+#[cfg(unix)]
+fn lead_to(file: impl std::os::fd::AsFd) -> io::Result<()> {
     use std::os::fd::{AsFd, AsRawFd};
 
-    let nowhere = File::options().write(true).open("/dev/null")?;
     let real = io::stdout().as_fd().try_clone_to_owned()?;
     SET_ASIDE.get_or_init(|| real.into());
     // SAFETY: both descriptors are open, and the one that is replaced stays valid.
-    match unsafe { libc::dup2(nowhere.as_raw_fd(), libc::STDOUT_FILENO) } {
+    match unsafe { libc::dup2(file.as_fd().as_raw_fd(), libc::STDOUT_FILENO) } {
         ..0 => Err(io::Error::last_os_error()),
         _ => Ok(()),
     }
+}
+
+/// The line editor opens the console by itself.
+#[cfg(windows)]
+pub(super) fn show_on_terminal() -> io::Result<()> {
+    Ok(())
 }
 
 #[cfg(windows)]

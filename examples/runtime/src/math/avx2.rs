@@ -71,7 +71,6 @@ impl Simd for Avx2 {
         mul(a: __m256, b: __m256) => _mm256_mul_ps(a, b);
         mul_add(a: __m256, b: __m256, c: __m256) => _mm256_fmadd_ps(a, b, c);
         max(a: __m256, b: __m256) => _mm256_max_ps(a, b);
-        min(a: __m256, b: __m256) => _mm256_min_ps(a, b);
         shift_to_exponent(v: __m256) =>
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(v)));
     }

@@ -61,7 +61,6 @@ impl Simd<16> for Avx512 {
         mul(a: __m512, b: __m512) => _mm512_mul_ps(a, b);
         mul_add(a: __m512, b: __m512, c: __m512) => _mm512_fmadd_ps(a, b, c);
         max(a: __m512, b: __m512) => _mm512_max_ps(a, b);
-        min(a: __m512, b: __m512) => _mm512_min_ps(a, b);
         shift_to_exponent(v: __m512) =>
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(v)));
     }

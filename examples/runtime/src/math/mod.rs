@@ -44,7 +44,6 @@ pub(crate) trait Simd<const N: usize = LANES>: Copy {
     /// `a * b + c`.
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
     fn max(self, a: Self::V, b: Self::V) -> Self::V;
-    fn min(self, a: Self::V, b: Self::V) -> Self::V;
     /// Shifts each lane's lowest bits into its exponent field.
     fn shift_to_exponent(self, v: Self::V) -> Self::V;
 

@@ -91,7 +91,6 @@ impl Simd for Neon {
         mul(a, b) => vmulq_f32(a, b);
         mul_add(a, b, c) => vfmaq_f32(c, a, b);
         max(a, b) => vmaxq_f32(a, b);
-        min(a, b) => vminq_f32(a, b);
         shift_to_exponent(v) => vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(v)));
     }
 }

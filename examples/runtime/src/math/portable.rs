@@ -60,7 +60,6 @@ impl Simd for Portable {
         mul(a, b) => a * b;
         mul_add(a, b, c) => a * b + c;
         max(a, b) => if a > b { a } else { b };
-        min(a, b) => if a < b { a } else { b };
         shift_to_exponent(v) => f32::from_bits(v.to_bits() << 23);
     }
 }

@@ -16,6 +16,10 @@ const MIB: u64 = 1 << 20;
 const MARGIN: u64 = 4 * MIB;
 /// The stack that a thread touches, with its room for attention.
 const THREAD: u64 = 256 << 10;
+/// For each token of a sequence: its place in the history and in the answer, which grows by doubling.
+const SEQUENCE_TOKEN: usize = 16;
+/// For each token of the context: its text, and its place in a report.
+const REPORTED_TOKEN: usize = 96;
 /// How much the baseline may differ between two runs of one command.
 const JITTER: u64 = MIB;
 
@@ -46,13 +50,14 @@ impl Budget {
         let layers = spec.stack(Stack::Decoder).len();
         let context_bytes = KvCache::bytes(layers, spec.heads, options.forks.positions(context))
             + spec.encoder.map_or(0, |_| KvCache::bytes(layers, spec.heads, batch));
-        // Two more rows of logits are each sampler's candidates.
-        let floats =
-            batch * spec.width + (options.logit_rows + 2 * options.forks.count) * spec.vocabulary;
+        // Two more rows of logits are each sampler's candidates, and one is the prompt's.
+        let rows = options.logit_rows + 2 * options.forks.count + 1;
+        let floats = batch * spec.width + rows * spec.vocabulary;
         let scratch = Forward::bytes(spec, batch, context)
             + Multiplier::bytes(spec, batch)
             + floats * size_of::<f32>()
-            + options.reserved as usize;
+            + context * (options.forks.count * SEQUENCE_TOKEN + REPORTED_TOKEN)
+            + (options.reserved + options.text) as usize;
 
         memory::trim();
         let Resident { now, peak } = Resident::measure().unwrap_or(Resident { now: 0, peak: 0 });
@@ -60,9 +65,7 @@ impl Budget {
         let spare = manifest.spare_bytes()?;
         let resident = manifest.resident_bytes()? - spare;
         let own = baseline + resident + context_bytes as u64 + scratch as u64;
-        // A tenth is left for the rest of the system to breathe.
-        let available = || memory::available().map(|free| now + free - free / 10);
-        let limit = options.memory.map(|Size(bytes)| bytes).or_else(available);
+        let limit = limit(options.memory, now);
 
         let config = Config::default()
             .kernels(options.kernels)
@@ -94,6 +97,13 @@ impl Budget {
         }
     }
 
+    /// What the process may still take before a model is loaded, given `--memory`.
+    pub fn room(memory: Option<Size>) -> u64 {
+        memory::trim();
+        let now = Resident::measure().map_or(0, |it| it.now);
+        limit(memory, now).map_or(u64::MAX, |limit| limit.saturating_sub(now + MARGIN))
+    }
+
     /// All of it.
     pub fn total(&self) -> u64 {
         self.baseline + self.resident + self.context + self.scratch + self.engine.total_bytes()
@@ -114,4 +124,11 @@ impl Budget {
         let least = (least + JITTER).div_ceil(MIB);
         format!("{problem}; the smallest that works is --memory {least}M{remedy}")
     }
+}
+
+/// The limit for a process that holds `now`. By default a tenth is left for the system to breathe.
+fn limit(memory: Option<Size>, now: u64) -> Option<u64> {
+    memory
+        .map(|Size(bytes)| bytes)
+        .or_else(|| memory::available().map(|free| now + free - free / 10))
 }

@@ -158,6 +158,14 @@ impl Model {
         &mut self.engine
     }
 
+    /// Whether decoding computes only the neurons that predictors select.
+    pub fn skips_neurons(&self) -> bool {
+        let skips = |bank: &pi2_sched::BankInfo| {
+            bank.predictor.is_some() && (bank.threshold > f32::NEG_INFINITY || bank.max_share < 1.0)
+        };
+        !self.options.exact && self.engine.banks().any(skips)
+    }
+
     /// While `flag` is set, a call ends with [`Interrupted`] before its next layer.
     pub fn interrupt_by(&mut self, flag: &'static AtomicBool) {
         self.interrupt = Some(flag);

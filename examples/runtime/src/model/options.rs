@@ -36,6 +36,8 @@ pub struct Options {
     pub forks: Forks,
     /// Bytes of `memory` to leave for an accelerator.
     pub reserved: u64,
+    /// Bytes of `memory` to leave for the text that is read while the model is loaded.
+    pub text: u64,
 }
 
 impl Options {
@@ -58,6 +60,7 @@ impl Options {
             device: None,
             forks: Forks::NONE,
             reserved: 0,
+            text: 0,
         }
     }
 

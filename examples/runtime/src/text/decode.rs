@@ -58,7 +58,7 @@ impl Decoder<'_> {
     }
 }
 
-fn is_byte_level(decoder: &DecoderWrapper) -> bool {
+pub(super) fn is_byte_level(decoder: &DecoderWrapper) -> bool {
     match decoder {
         DecoderWrapper::ByteLevel(_) => true,
         DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().any(is_byte_level),
@@ -68,7 +68,7 @@ fn is_byte_level(decoder: &DecoderWrapper) -> bool {
 
 /// Byte-level vocabularies spell a printable Latin-1 byte as itself, and number the others from
 /// U+0100.
-fn byte_level_byte(character: char) -> Option<u8> {
+pub(super) fn byte_level_byte(character: char) -> Option<u8> {
     match u32::from(character) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),

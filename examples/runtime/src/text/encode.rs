@@ -1,8 +1,10 @@
 //! Text to ids: added tokens, then the normalizer, the pre-tokenizer and the model.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
+use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, PoisonError};
 
 use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -14,13 +16,20 @@ use tokenizers::{
 };
 
 use super::model::Model;
+use crate::size::Size;
 
 /// Long texts are encoded in parts of about this size, because the library's working memory is
 /// over a hundred times the text.
 const PART_BYTES: usize = 8 << 10;
 
-/// A part grows until a word ends, but not beyond this.
+/// A part grows until a word ends, but by no more than this.
 const MAX_WORD_BYTES: usize = 1 << 20;
+
+/// The most working memory for each byte of a part.
+const WORK_PER_BYTE: usize = 256;
+
+/// How many of the characters that have no token are remembered.
+const MOST_LACKING: usize = 32;
 
 /// How much text on each side of a cut is tried, to see that the cut changes no token.
 const CONTEXT_BYTES: usize = 128;
@@ -43,9 +52,36 @@ pub(super) struct Encoder {
     pub added: AddedVocabulary,
     /// No further part of a text is begun once there are this many ids.
     pub enough: usize,
+    longest_word: usize,
+    /// Characters that had no token, as the model spells them.
+    lacking: Mutex<BTreeSet<char>>,
     specials: AhoCorasick,
     normalizer: Option<NormalizerWrapper>,
     pre_tokenizer: Option<PreTokenizerWrapper>,
+}
+
+/// The error for a word that would take too much memory to encode. It holds the limit.
+#[derive(Debug)]
+pub struct LongWord(Size);
+
+impl std::fmt::Display for LongWord {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let more = if self.0.0 < MAX_WORD_BYTES as u64 { ", or allow more memory" } else { "" };
+        write!(f, "the text runs for over {} without a space; add some{more}", self.0)
+    }
+}
+
+impl std::error::Error for LongWord {}
+
+/// What becomes of the special tokens in a text.
+#[derive(Clone, Copy)]
+pub(super) enum Specials {
+    /// They are meant as such.
+    Meant,
+    /// They stay text.
+    Text,
+    /// Those that hold this stay text.
+    Escaped(Escape),
 }
 
 /// A character put inside each special token that was typed, and taken out again once the real
@@ -93,7 +129,27 @@ impl Encoder {
         });
         let mut added = AddedVocabulary::new();
         added.add_tokens(tokens, &ids, normalizer.as_ref()).map_err(|error| anyhow!(error))?;
-        Ok(Self { model, added, enough: usize::MAX, specials, normalizer, pre_tokenizer })
+        let (enough, longest_word, lacking) = (usize::MAX, MAX_WORD_BYTES, Mutex::default());
+        Ok(Self {
+            model,
+            added,
+            enough,
+            longest_word,
+            lacking,
+            specials,
+            normalizer,
+            pre_tokenizer,
+        })
+    }
+
+    /// Refuses words that need much more than `bytes` of working memory.
+    pub(super) fn work_within(&mut self, bytes: u64) {
+        let word = bytes / WORK_PER_BYTE as u64;
+        self.longest_word = word.clamp(PART_BYTES as u64, MAX_WORD_BYTES as u64) as usize;
+    }
+
+    pub(super) fn take_lacking(&self) -> BTreeSet<char> {
+        std::mem::take(&mut self.lacking.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Breaks up every special token in the text.
@@ -115,34 +171,58 @@ impl Encoder {
     }
 
     /// Appends the same ids as encoding the whole text at once would give.
-    pub(super) fn encode(
-        &self,
-        text: &str,
-        escape: Option<Escape>,
-        ids: &mut Vec<u32>,
-    ) -> Result<()> {
-        // Each part begins with the end of the one before, whose tokens are dropped. So whatever
-        // the tokenizer does at the start of a text happens only once.
-        let mut cut = Cut { context: 0, context_tokens: 0, at: 0 };
+    pub(super) fn encode(&self, text: &str, specials: Specials, ids: &mut Vec<u32>) -> Result<()> {
+        let mut cut = Cut::START;
         while cut.at < text.len() && ids.len() < self.enough {
-            let next = self.next_cut(text, cut.at + PART_BYTES, escape)?;
-            let part = self.encode_part(&text[cut.context..next.at], escape)?;
-            ids.extend(part.into_iter().skip(cut.context_tokens));
-            cut = next;
+            ids.extend(self.encode_next(text, &mut cut, specials)?);
         }
         Ok(())
     }
 
+    /// Hands `each` those ids part by part, holding only a window of the text.
+    pub(super) fn encode_blocks(
+        &self,
+        blocks: impl Iterator<Item = Result<String>>,
+        specials: Specials,
+        mut each: impl FnMut(&[u32]) -> Result<ControlFlow<()>>,
+    ) -> Result<ControlFlow<()>> {
+        let (mut blocks, mut text, mut cut) = (blocks.fuse(), String::new(), Cut::START);
+        loop {
+            // With this much ahead, the next cut does not depend on where the window ends.
+            while text.len() < cut.at + PART_BYTES + self.longest_word + 2 * CONTEXT_BYTES
+                && let Some(block) = blocks.next()
+            {
+                text += &block?;
+            }
+            if cut.at == text.len() {
+                return Ok(ControlFlow::Continue(()));
+            }
+            if each(&self.encode_next(&text, &mut cut, specials)?)?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+            text.drain(..cut.context);
+            cut = Cut { context: 0, at: cut.at - cut.context, ..cut };
+        }
+    }
+
+    /// The ids from `cut` to the next cut, which takes its place.
+    fn encode_next(&self, text: &str, cut: &mut Cut, specials: Specials) -> Result<Vec<u32>> {
+        // Each part begins with the end of the one before, whose tokens are dropped. So whatever
+        // the tokenizer does at the start of a text happens only once.
+        let next = self.next_cut(text, cut.at + PART_BYTES, specials)?;
+        let mut ids = self.encode_part(&text[cut.context..next.at], specials)?;
+        ids.drain(..cut.context_tokens.min(ids.len()));
+        *cut = next;
+        Ok(ids)
+    }
+
     /// Finds the first end of a word after `from` where no token crosses, or else the text's end.
-    fn next_cut(&self, text: &str, from: usize, escape: Option<Escape>) -> Result<Cut> {
+    fn next_cut(&self, text: &str, from: usize, specials: Specials) -> Result<Cut> {
         let from = text.ceil_char_boundary(from);
         let (mut previous, mut next_try) = (' ', from);
         for (offset, character) in text[from..].char_indices() {
             let at = from + offset;
-            ensure!(
-                offset < MAX_WORD_BYTES,
-                "the text runs for over 1 MiB without a space; add some"
-            );
+            ensure!(offset < self.longest_word, LongWord(Size(self.longest_word as u64)));
             let last = std::mem::replace(&mut previous, character);
             let ends_word = last.is_alphanumeric() && !character.is_alphanumeric()
                 || !last.is_whitespace() && character == ' ';
@@ -151,8 +231,8 @@ impl Encoder {
             }
             let context = text.floor_char_boundary(at - CONTEXT_BYTES);
             next_try = text.ceil_char_boundary(at + CONTEXT_BYTES);
-            let before = self.encode_part(&text[context..at], escape)?;
-            if self.encode_part(&text[context..next_try], escape)?.starts_with(&before) {
+            let before = self.encode_part(&text[context..at], specials)?;
+            if self.encode_part(&text[context..next_try], specials)?.starts_with(&before) {
                 return Ok(Cut { context, context_tokens: before.len(), at });
             }
         }
@@ -160,8 +240,16 @@ impl Encoder {
     }
 
     /// The library panics on some odd steps, and loading refuses only those that are known.
-    fn encode_part(&self, text: &str, escape: Option<Escape>) -> Result<Vec<u32>> {
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.run_steps(text, escape)));
+    fn encode_part(&self, text: &str, specials: Specials) -> Result<Vec<u32>> {
+        let (text, escape) = match specials {
+            Specials::Meant => (text.into(), None),
+            Specials::Escaped(escape) => (text.into(), Some(escape)),
+            Specials::Text => {
+                let escape = Escape::absent_from([text])?;
+                (self.escape(text, escape), Some(escape))
+            }
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.run_steps(&text, escape)));
         outcome.ok().context("the model's tokenizer failed on this text; download it again")?
     }
 
@@ -178,11 +266,16 @@ impl Encoder {
         if let Some(pre_tokenizer) = &self.pre_tokenizer {
             pre_tokenizer.pre_tokenize(&mut words).map_err(failed)?;
         }
+        let mut lacks = |text: &str| {
+            let mut lacking = self.lacking.lock().unwrap_or_else(PoisonError::into_inner);
+            let room = MOST_LACKING - lacking.len();
+            lacking.extend(text.chars().take(room));
+        };
         let mut ids = Vec::new();
         for (word, _, added) in words.get_splits(OffsetReferential::Normalized, OffsetType::None) {
             match added {
                 Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
-                None => self.model.encode(word, &mut ids)?,
+                None => self.model.encode(word, &mut ids, &mut lacks)?,
             }
         }
         Ok(ids)
@@ -194,4 +287,8 @@ struct Cut {
     context: usize,
     context_tokens: usize,
     at: usize,
+}
+
+impl Cut {
+    const START: Self = Self { context: 0, context_tokens: 0, at: 0 };
 }

@@ -10,6 +10,8 @@ use crate::size::Size;
 
 /// The largest text that is read into memory.
 const MAX_BYTES: u64 = 1 << 30;
+/// How much is read at a time.
+const BLOCK_BYTES: u64 = 32 << 10;
 
 /// Reads a prompt, calibration, perplexity or configuration file.
 ///
@@ -19,15 +21,9 @@ const MAX_BYTES: u64 = 1 << 30;
 /// # Errors
 /// The file cannot be read, is over 1 GiB, or is not text in one of those encodings.
 pub fn read_file(path: impl AsRef<Path>) -> Result<String> {
-    open(path.as_ref(), |file| read_from(file, MAX_BYTES))
-}
-
-/// Reads at most `bytes` of a file as [`read_file`] does, and says whether that was all of it.
-///
-/// # Errors
-/// The file cannot be read, or that part is not text.
-pub fn read_start(path: &Path, bytes: u64) -> Result<(String, bool)> {
-    open(path, |file| read_up_to(file, bytes.min(MAX_BYTES)))
+    let path = path.as_ref();
+    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    read_from(file, MAX_BYTES).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Reads a stream, such as standard input, as [`read_file`] does.
@@ -35,48 +31,84 @@ pub fn read_start(path: &Path, bytes: u64) -> Result<(String, bool)> {
 /// # Errors
 /// It cannot be read, is over `limit` bytes, or is not text.
 pub fn read_from(source: impl Read, limit: u64) -> Result<String> {
-    let (text, whole) = read_up_to(source, limit)?;
-    ensure!(whole, "it is over the limit of {}; use a part of it", Size(limit));
+    let (mut blocks, mut text) = (Blocks::new(source)?, String::new());
+    while let Some(block) = blocks.next() {
+        text += &block?;
+        ensure!(blocks.read <= limit, "it is over the limit of {}; use a part of it", Size(limit));
+    }
     Ok(text)
 }
 
-fn open<T>(path: &Path, read: impl FnOnce(File) -> Result<T>) -> Result<T> {
-    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-    read(file).with_context(|| format!("cannot read {}", path.display()))
+/// The text of a stream as [`read_file`] gives it, some kibibytes at a time.
+pub struct Blocks<R> {
+    source: R,
+    /// Read, and still to be decoded.
+    bytes: Vec<u8>,
+    utf16: Option<fn([u8; 2]) -> u16>,
+    read: u64,
+    /// The line that the next block starts in, or 0 before the first.
+    line: usize,
+    /// Whether the last block ended in a CR, which was held back in case LF follows.
+    held_return: bool,
+    ended: bool,
 }
 
-fn read_up_to(source: impl Read, limit: u64) -> Result<(String, bool)> {
-    // The start alone decides the encoding, so that a model given by mistake is not read whole.
-    let (mut source, mut bytes) = (source.take(limit + 1), Vec::new());
-    source.by_ref().take(4096).read_to_end(&mut bytes)?;
-    let utf16 = utf16_order(&bytes);
-    ensure!(utf16.is_some() || !bytes.contains(&0), BINARY);
-    source.read_to_end(&mut bytes)?;
-    let whole = bytes.len() as u64 <= limit;
-    if !whole {
-        // The last character goes, as it may be cut.
-        let end = match utf16 {
-            Some(unit) => (bytes.as_chunks().0.iter())
-                .rposition(|&pair| !(0xdc00..0xe000).contains(&unit(pair)))
-                .map(|units| 2 * units),
-            None => bytes.iter().rposition(|byte| byte & 0xc0 != 0x80),
-        };
-        bytes.truncate(end.unwrap_or(0));
+impl<R: Read> Blocks<R> {
+    /// Reads the start, which alone decides the encoding.
+    ///
+    /// # Errors
+    /// It cannot be read, or is binary.
+    pub fn new(mut source: R) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let read = source.by_ref().take(4096).read_to_end(&mut bytes)? as u64;
+        let utf16 = utf16_order(&bytes);
+        ensure!(utf16.is_some() || !bytes.contains(&0), BINARY);
+        Ok(Self { source, bytes, utf16, read, line: 0, held_return: false, ended: false })
     }
 
-    let mut text = match utf16 {
-        Some(unit) => decode_utf16(&bytes, unit)?,
-        None => String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
-            anyhow!("line {line} is not UTF-8; save the file as UTF-8")
-        })?,
-    };
-    ensure!(!text.contains('\0'), BINARY);
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
+    fn block(&mut self) -> Result<String> {
+        // A terminal ends only once, so a short start is not followed by another read.
+        let wanted = if self.read < 4096 { 0 } else { BLOCK_BYTES };
+        let read = self.source.by_ref().take(wanted).read_to_end(&mut self.bytes)? as u64;
+        (self.read, self.ended) = (self.read + read, read < BLOCK_BYTES);
+        // The last character waits for the next block, as it may be cut.
+        let last = match self.utf16 {
+            Some(unit) => (self.bytes.as_chunks().0.iter())
+                .rposition(|&pair| !(0xdc00..0xe000).contains(&unit(pair)))
+                .map(|units| 2 * units),
+            None => self.bytes.iter().rposition(|byte| byte & 0xc0 != 0x80),
+        };
+        let end = last.filter(|&last| last > 0 && !self.ended).unwrap_or(self.bytes.len());
+        let (bytes, line) = (&self.bytes[..end], self.line.max(1));
+        let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
+        let mut text = match self.utf16 {
+            Some(unit) => decode_utf16(bytes, unit)?,
+            None => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
+                let line = line + lines(&bytes[..error.valid_up_to()]);
+                anyhow!("line {line} is not UTF-8; save the file as UTF-8")
+            })?,
+        };
+        self.bytes.drain(..end);
+        ensure!(!text.contains('\0'), BINARY);
+        if self.line == 0 && text.starts_with('\u{feff}') {
+            text.remove(0);
+        }
+        self.line = line + lines(text.as_bytes());
+        if self.held_return {
+            text.insert(0, '\r');
+        }
+        self.held_return = !self.ended && text.ends_with('\r');
+        text.truncate(text.len() - usize::from(self.held_return));
+        Ok(text.replace("\r\n", "\n"))
     }
-    Ok((if text.contains("\r\n") { text.replace("\r\n", "\n") } else { text }, whole))
+}
+
+impl<R: Read> Iterator for Blocks<R> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        (!self.ended).then(|| self.block().inspect_err(|_| self.ended = true))
+    }
 }
 
 const BINARY: &str = "it is binary data, not text; give a UTF-8 or UTF-16 text file";

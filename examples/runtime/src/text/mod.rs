@@ -13,6 +13,8 @@ mod sentencepiece;
 mod steps;
 pub(crate) mod vocabulary;
 
+use std::ops::ControlFlow;
+
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde_json::Value;
@@ -21,8 +23,9 @@ use tokenizers::DecoderWrapper;
 
 pub use chat::{Message, Role};
 pub use decode::Decoder;
-use encode::{Added, Encoder, Escape};
-pub use file::{read_file, read_from, read_start};
+pub use encode::LongWord;
+use encode::{Added, Encoder, Escape, Specials};
+pub use file::{Blocks, read_file, read_from};
 pub use files::TextFiles;
 pub(crate) use files::{SETTINGS_FILES, VOCABULARY_FILES};
 use model::Model;
@@ -78,6 +81,24 @@ impl Tokenizer {
         self.encoder.enough = tokens;
     }
 
+    /// Makes encoding fail with [`LongWord`] where it would take much more than `bytes`, beyond
+    /// the two megabytes that any long text takes.
+    pub fn work_within(&mut self, bytes: u64) {
+        self.encoder.work_within(bytes);
+    }
+
+    /// Some of the characters that had no token since the last call. A byte-level vocabulary can
+    /// lack a part of a character, which is given as `<0xNN>`.
+    pub fn take_unknown(&self) -> Vec<String> {
+        let bytes = self.decoder.as_ref().is_some_and(decode::is_byte_level);
+        let name = |character: char| match decode::byte_level_byte(character).filter(|_| bytes) {
+            Some(byte @ 0x80..) => format!("<0x{byte:02X}>"),
+            Some(byte) => char::from(byte).into(),
+            None => character.into(),
+        };
+        self.encoder.take_lacking().into_iter().map(name).collect()
+    }
+
     /// Tells chat templates that it is 1 January 2025, for tokens that must be the same every day.
     pub fn fix_date(&mut self) {
         self.day = Some(20_089);
@@ -88,7 +109,7 @@ impl Tokenizer {
     /// # Errors
     /// The vocabulary has no way to spell the text, or one word of it is over 1 MiB.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_framed(text, None)
+        self.encode_framed(text, Specials::Meant)
     }
 
     /// Like [`encode_raw`](Self::encode_raw), but a special token in the text stays text.
@@ -96,13 +117,30 @@ impl Tokenizer {
     /// # Errors
     /// The vocabulary has no way to spell the text, or one word of it is over 1 MiB.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        let escape = Escape::absent_from([text])?;
-        self.encode_framed(&self.encoder.escape(text, escape), Some(escape))
+        self.encode_framed(text, Specials::Text)
     }
 
-    fn encode_framed(&self, text: &str, escape: Option<Escape>) -> Result<Vec<u32>> {
+    /// Hands `each` the ids of [`encode_plain`](Self::encode_plain), a part at a time until it has
+    /// had enough. The memory that it takes does not grow with the text.
+    ///
+    /// # Errors
+    /// Those of `encode_plain`, of `blocks` and of `each`.
+    pub fn encode_blocks(
+        &self,
+        blocks: impl Iterator<Item = Result<String>>,
+        mut each: impl FnMut(&[u32]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        if each(&self.files.prefix)?.is_continue()
+            && self.encoder.encode_blocks(blocks, Specials::Text, &mut each)?.is_continue()
+        {
+            let _ = each(&self.files.suffix)?;
+        }
+        Ok(())
+    }
+
+    fn encode_framed(&self, text: &str, specials: Specials) -> Result<Vec<u32>> {
         let mut ids = self.files.prefix.clone();
-        self.encoder.encode(text, escape, &mut ids)?;
+        self.encoder.encode(text, specials, &mut ids)?;
         ids.extend(&self.files.suffix);
         Ok(ids)
     }
@@ -125,7 +163,7 @@ impl Tokenizer {
 
         // Nothing is added: a template that wants BOS writes it.
         let mut ids = Vec::new();
-        self.encoder.encode(&text, Some(escape), &mut ids)?;
+        self.encoder.encode(&text, Specials::Escaped(escape), &mut ids)?;
         Ok(ids)
     }
 

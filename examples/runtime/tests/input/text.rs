@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use pi2_runtime::checkpoint::gguf::{self, Header, Metadata};
-use pi2_runtime::text::{Message, TextFiles, Tokenizer, read_file, read_from, read_start};
+use pi2_runtime::text::{Blocks, Message, TextFiles, Tokenizer, read_file, read_from};
 use serde_json::{Value, json};
 
 use crate::{assert_fails, copy_of, edit_json, fixture};
@@ -129,6 +129,33 @@ fn vocab_json_and_merges_are_enough() {
 }
 
 #[test]
+fn a_text_in_blocks_has_the_ids_of_the_whole() {
+    let text = texts().join(" <s> ").repeat(100_000 / texts().concat().len() + 1);
+    for name in ["bytes", "bpe", "unigram"] {
+        let mut tokenizer = load(name);
+        let (whole, mut ids) = (tokenizer.encode_plain(&text).unwrap(), Vec::<u32>::new());
+        tokenizer.work_within(0);
+        let collect = |part: &[u32]| {
+            ids.extend(part);
+            Ok(std::ops::ControlFlow::Continue(()))
+        };
+        let blocks = text.split_inclusive(' ').map(|block| Ok(block.to_owned()));
+        tokenizer.encode_blocks(blocks, collect).unwrap();
+        assert!(ids == whole, "{name}");
+    }
+}
+
+#[test]
+fn characters_without_a_token_are_named() {
+    for (name, unknown) in [("bytes", &[][..]), ("bpe", &[]), ("unigram", &["☃", "𓀀"])] {
+        let tokenizer = load(name);
+        tokenizer.encode_plain("the 𓀀☃ and the ☃").unwrap();
+        assert_eq!(tokenizer.take_unknown(), unknown, "{name}");
+        assert!(tokenizer.take_unknown().is_empty());
+    }
+}
+
+#[test]
 fn other_models_go_to_the_library() {
     let tokenizer = json!({
         "pre_tokenizer": { "type": "Whitespace" },
@@ -137,6 +164,7 @@ fn other_models_go_to_the_library() {
     let files = TextFiles { tokenizer: tokenizer.to_string(), ..TextFiles::default() };
     let tokenizer = Tokenizer::new(files).unwrap();
     assert_eq!(tokenizer.encode_plain("red hen fox").unwrap(), [1, 0, 2]);
+    assert_eq!(tokenizer.take_unknown(), ["e", "h", "n"]);
     assert_eq!((tokenizer.decode(&[1, 2]), tokenizer.vocab_size()), ("red fox".into(), 3));
 }
 
@@ -330,15 +358,13 @@ fn text_files_read_the_same_however_they_were_saved() {
 }
 
 #[test]
-fn the_start_of_a_file_ends_at_a_whole_character() {
-    let (text, file) = ("aé🙂b".repeat(9), tempfile::NamedTempFile::new().unwrap());
-    let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [text.clone().into_bytes(), utf16] {
-        fs::write(&file, &bytes).unwrap();
-        for limit in 8..=bytes.len() {
-            let (start, whole) = read_start(file.path(), limit as u64).unwrap();
-            assert!(text.starts_with(&start) && start.len() >= limit / 4, "{limit}: {start}");
-            assert_eq!((whole, start == text), (limit == bytes.len(), limit == bytes.len()));
+fn a_block_may_end_anywhere_in_a_character_or_a_line_ending() {
+    for shift in 0..12 {
+        let text = "x".repeat(shift) + &"aé🙂\u{feff}\r\n".repeat(9000);
+        let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.clone().into_bytes(), utf16] {
+            let blocks: Vec<_> = Blocks::new(&bytes[..]).unwrap().map(Result::unwrap).collect();
+            assert!(blocks.len() > 2 && blocks.concat() == text.replace("\r\n", "\n"), "{shift}");
         }
     }
 }

@@ -74,14 +74,15 @@ impl Bpe {
         })
     }
 
-    pub(super) fn encode(&self, word: &str, ids: &mut Vec<u32>) {
+    pub(super) fn encode(&self, word: &str, ids: &mut Vec<u32>, lacks: &mut dyn FnMut(&str)) {
         if self.whole_words
             && let Some(id) = self.pieces.id(word)
         {
             return ids.push(id);
         }
         let link = |(at, id): (usize, _)| Symbol { id, previous: at.wrapping_sub(1), next: at + 1 };
-        let mut symbols: Vec<_> = self.characters(word).into_iter().enumerate().map(link).collect();
+        let mut symbols: Vec<_> =
+            self.characters(word, lacks).into_iter().enumerate().map(link).collect();
 
         let candidate = |symbols: &[Symbol], at: usize| {
             let left = symbols.get(at)?;
@@ -109,7 +110,7 @@ impl Bpe {
         ids.extend(symbols.iter().filter_map(|symbol| symbol.id));
     }
 
-    fn characters(&self, word: &str) -> Vec<Option<u32>> {
+    fn characters(&self, word: &str, lacks: &mut dyn FnMut(&str)) -> Vec<Option<u32>> {
         let mut ids = Vec::with_capacity(word.len());
         for character in word.split_inclusive(|_| true) {
             if let Some(id) = self.pieces.id(character) {
@@ -118,10 +119,13 @@ impl Bpe {
                 && let Some(bytes) = self.pieces.bytes(character)
             {
                 ids.extend(bytes.into_iter().map(Some));
-            } else if (self.unknown.is_some() || self.keep_gaps)
-                && !(self.fuse_unknown && ids.last() == Some(&self.unknown))
-            {
-                ids.push(self.unknown);
+            } else {
+                lacks(character);
+                if (self.unknown.is_some() || self.keep_gaps)
+                    && !(self.fuse_unknown && ids.last() == Some(&self.unknown))
+                {
+                    ids.push(self.unknown);
+                }
             }
         }
         ids

@@ -22,7 +22,8 @@ use unigram::Unigram;
 pub(super) enum Model {
     Bpe(Bpe),
     Unigram(Unigram),
-    Library(ModelWrapper),
+    /// With the token that stands for what it cannot spell.
+    Library(ModelWrapper, Option<String>),
 }
 
 /// The `model` of a `tokenizer.json`, with its two large parts left unparsed.
@@ -59,18 +60,30 @@ impl Model {
                 Self::Bpe(Bpe::new(&spec, merges)?)
             }
             None if spec.vocab.get().starts_with('[') => Self::Unigram(Unigram::new(&spec)?),
-            None => Self::Library(serde_json::from_str(json).context("unknown kind of model")?),
+            None => Self::Library(
+                serde_json::from_str(json).context("unknown kind of model")?,
+                spec.unk_token,
+            ),
         })
     }
 
-    /// Appends the word's tokens.
-    pub(super) fn encode(&self, word: &str, ids: &mut Vec<u32>) -> Result<()> {
+    /// Appends the word's tokens, and hands `lacks` each part of it that has none.
+    pub(super) fn encode(
+        &self,
+        word: &str,
+        ids: &mut Vec<u32>,
+        lacks: &mut dyn FnMut(&str),
+    ) -> Result<()> {
         match self {
-            Self::Bpe(bpe) => bpe.encode(word, ids),
-            Self::Unigram(unigram) => unigram.encode(word, ids),
-            Self::Library(model) => {
-                let tokens = model.tokenize(word).map_err(|error| anyhow!(error))?;
-                ids.extend(tokens.iter().map(|token| token.id));
+            Self::Bpe(bpe) => bpe.encode(word, ids, lacks),
+            Self::Unigram(unigram) => unigram.encode(word, ids, lacks),
+            Self::Library(model, unknown) => {
+                for token in model.tokenize(word).map_err(|error| anyhow!(error))? {
+                    if Some(&token.value) == unknown.as_ref() && token.value != word {
+                        lacks(word.get(token.offsets.0..token.offsets.1).unwrap_or(word));
+                    }
+                    ids.push(token.id);
+                }
             }
         }
         Ok(())
@@ -82,7 +95,7 @@ impl Model {
             Self::Bpe(Bpe { pieces, .. }) | Self::Unigram(Unigram { pieces, .. }) => {
                 pieces.hide(id)
             }
-            Self::Library(_) => {}
+            Self::Library(..) => {}
         }
     }
 
@@ -91,7 +104,7 @@ impl Model {
             Self::Bpe(Bpe { pieces, .. }) | Self::Unigram(Unigram { pieces, .. }) => {
                 pieces.text(id).map(str::to_owned)
             }
-            Self::Library(model) => model.id_to_token(id),
+            Self::Library(model, _) => model.id_to_token(id),
         }
     }
 
@@ -99,7 +112,7 @@ impl Model {
     pub(super) fn len(&self) -> usize {
         match self {
             Self::Bpe(Bpe { pieces, .. }) | Self::Unigram(Unigram { pieces, .. }) => pieces.len(),
-            Self::Library(model) => {
+            Self::Library(model, _) => {
                 model.get_vocab().into_values().max().map_or(0, |id| id as usize + 1)
             }
         }

@@ -44,7 +44,7 @@ impl Unigram {
         })
     }
 
-    pub(super) fn encode(&self, word: &str, ids: &mut Vec<u32>) {
+    pub(super) fn encode(&self, word: &str, ids: &mut Vec<u32>, lacks: &mut dyn FnMut(&str)) {
         let mut best: Vec<Option<Step>> = vec![None; word.len() + 1];
         for (start, first) in word.char_indices() {
             let before = best[start].map_or(0.0, |step| step.total);
@@ -72,8 +72,11 @@ impl Unigram {
                 && let Some(bytes) = self.pieces.bytes(&word[start..end])
             {
                 ids.extend(bytes.iter().rev());
-            } else if ids[first..].last().copied() != self.unknown {
-                ids.extend(self.unknown);
+            } else {
+                lacks(&word[start..end]);
+                if ids[first..].last().copied() != self.unknown {
+                    ids.extend(self.unknown);
+                }
             }
             end = start;
         }
