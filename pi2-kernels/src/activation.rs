@@ -18,12 +18,25 @@ pub enum Activation {
     Gelu,
     /// GELU by the error function.
     GeluErf,
+    /// `max(gate, 0)² × up`.
+    SquaredRelu,
+    /// `g × sigmoid(alpha × g) × (u + 1)`, where `g` is the gate cut off at `limit`, and `u` is up
+    /// clamped to `±limit`. See [`GPT_OSS`](Self::GPT_OSS).
+    ClampedSwiglu {
+        /// The slope of the sigmoid. It is positive.
+        alpha: f32,
+        /// Where gate and up are cut off. It is positive.
+        limit: f32,
+    },
 }
 
 impl Activation {
+    /// The clamped SwiGLU of gpt-oss.
+    pub const GPT_OSS: Self = Self::ClampedSwiglu { alpha: 1.702, limit: 7.0 };
+
     /// Whether it gives exact zeros, whose neurons can be skipped without loss.
     pub const fn is_sparse(self) -> bool {
-        matches!(self, Self::Relu | Self::DRelu | Self::FatRelu(_))
+        matches!(self, Self::Relu | Self::DRelu | Self::FatRelu(_) | Self::SquaredRelu)
     }
 
     /// Replaces each gate output by its activation. NaN stays NaN.
@@ -44,14 +57,46 @@ impl Activation {
             Self::Silu => each(gates, |x| x * sigmoid(x)),
             Self::Gelu => each(gates, |x| x * sigmoid(x * (1.595_769_2 + 0.071_354_814 * x * x))),
             Self::GeluErf => each(gates, |x| x * normal_cdf(x)),
+            Self::SquaredRelu => each(gates, |x| above(x, 0.0) * above(x, 0.0)),
+            Self::ClampedSwiglu { alpha, limit } => each(gates, |x| {
+                let x = at_most(x, limit);
+                x * sigmoid(alpha * x)
+            }),
         }
     }
 
     /// A neuron's output, from its [activated](Self::apply) gate and its up projection.
     #[inline(always)]
     pub fn combine(self, activated: f32, up: f32) -> f32 {
-        activated * if matches!(self, Self::DRelu) { above(up, 0.0) } else { up }
+        match self {
+            Self::DRelu => activated * above(up, 0.0),
+            Self::ClampedSwiglu { limit, .. } => {
+                activated * (1.0 - at_most(-at_most(up, limit), limit))
+            }
+            _ => activated * up,
+        }
     }
+
+    /// [`combine`](Self::combine) for many neurons, choosing the arithmetic once.
+    #[inline(always)]
+    pub(crate) fn combine_all(self, activated: &mut [f32], ups: &[f32]) {
+        #[inline(always)]
+        fn each(activation: Activation, activated: &mut [f32], ups: &[f32]) {
+            activated.iter_mut().zip(ups).for_each(|(it, &up)| *it = activation.combine(*it, up));
+        }
+        debug_assert_eq!(activated.len(), ups.len());
+        match self {
+            Self::DRelu => each(Self::DRelu, activated, ups),
+            Self::ClampedSwiglu { .. } => each(self, activated, ups),
+            _ => each(self, activated, ups),
+        }
+    }
+}
+
+/// Unlike `min`, it keeps NaN.
+#[inline(always)]
+fn at_most(x: f32, limit: f32) -> f32 {
+    if x > limit { limit } else { x }
 }
 
 #[inline(always)]

@@ -2,74 +2,15 @@
 
 use half::f16;
 
+use crate::encoding::Encoding;
 use crate::error::{Error, expect, whole};
 
 /// Weights that share one scale.
 pub const BLOCK: usize = 32;
 /// Blocks that are interleaved into a group, so that each 32-bit vector lane holds its own block.
 pub(crate) const LANES: usize = 8;
-/// Weights in a group.
-pub(crate) const GROUP: usize = LANES * BLOCK;
-
-/// How many bits a weight has, and what they mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Encoding {
-    /// `scale × (level + 0.5)` with levels from -2 to 1. Too coarse for weights; made for predictors.
-    Q2,
-    /// `scale × level` with levels from -8 to 7: the values of GGUF's Q4_0.
-    Q4,
-    /// `scale × level` with levels from -128 to 127: the values of GGUF's Q8_0.
-    Q8,
-}
-
-impl Encoding {
-    /// Bits of a weight, without its share of the scale.
-    pub const fn bits(self) -> usize {
-        match self {
-            Self::Q2 => 2,
-            Self::Q4 => 4,
-            Self::Q8 => 8,
-        }
-    }
-
-    /// The encoding whose weights have `bits` bits.
-    pub const fn from_bits(bits: usize) -> Option<Self> {
-        match bits {
-            2 => Some(Self::Q2),
-            4 => Some(Self::Q4),
-            8 => Some(Self::Q8),
-            _ => None,
-        }
-    }
-
-    /// The value of `level` at a scale of one.
-    #[inline]
-    pub fn value(self, level: i8) -> f32 {
-        f32::from(level) + if self == Self::Q2 { 0.5 } else { 0.0 }
-    }
-
-    /// The level whose [`value`](Self::value) is nearest to `value`.
-    #[inline]
-    pub fn nearest(self, value: f32) -> i8 {
-        let half_range = f32::from(1u8 << (self.bits() - 1));
-        round((value - self.value(0)).clamp(-half_range, half_range - 1.0)) as i8
-    }
-
-    #[inline]
-    pub(crate) const fn block_bytes(self) -> usize {
-        block_bytes(self.bits())
-    }
-
-    /// What is added to a level to store it: narrow levels are kept unsigned.
-    const fn bias(self) -> i8 {
-        match self {
-            Self::Q2 => 2,
-            Self::Q4 => 8,
-            Self::Q8 => 0,
-        }
-    }
-}
+/// Columns that a group covers: weights of a row, or activations of a token.
+pub(crate) const GROUP_WIDTH: usize = LANES * BLOCK;
 
 /// Bytes of a block of `bits`-bit weights, with its scale.
 pub(crate) const fn block_bytes(bits: usize) -> usize {
@@ -107,19 +48,20 @@ impl Block {
         Self { scale, levels: weights.map(|weight| encoding.nearest(weight * inverse)) }
     }
 
-    /// Plain rounding, at the scale that GGUF's quantisers choose where they have the encoding.
+    /// Plain rounding.
     fn quantize(encoding: Encoding, weights: &[f32; BLOCK]) -> Result<Self, Error> {
         if !weights.iter().all(|weight| weight.is_finite()) {
             return Err(Error::Weight);
         }
-        let peak = weights.iter().fold(0f32, |a, &b| if b.abs() > a.abs() { b } else { a });
-        let scale = match encoding {
-            // Four even steps fit a normal distribution best at 1.25 times its mean magnitude.
-            Encoding::Q2 => 1.25 * weights.iter().map(|w| w.abs()).sum::<f32>() / BLOCK as f32,
-            Encoding::Q4 => peak / -8.0,
-            Encoding::Q8 => peak.abs() / 127.0,
-        };
-        Ok(Self::with_scale(encoding, weights, scale))
+        Ok(Self::with_scale(encoding, weights, (encoding.levels()?.scale)(weights)))
+    }
+}
+
+/// The exact values of one row of [`Block`]s.
+pub(crate) fn dequantize_levels(format: RowFormat, row: &[u8], weights: &mut [f32]) {
+    for (index, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
+        let block = format.place(index).read(format.encoding, row);
+        *weights = block.levels.map(|level| block.scale * format.encoding.value(level));
     }
 }
 
@@ -132,7 +74,9 @@ impl Block {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RowFormat {
     encoding: Encoding,
-    blocks: usize,
+    width: u32,
+    /// Kept, so that the hot paths need not ask the encoding.
+    bytes: u32,
 }
 
 /// Where a block lies in its row.
@@ -150,12 +94,13 @@ impl RowFormat {
     /// Rows of `width` weights.
     ///
     /// # Errors
-    /// [`Error::Width`] unless `width` is a positive multiple of [`BLOCK`].
+    /// [`Error::Width`] unless `width` is a positive multiple of the encoding's block.
     pub const fn new(encoding: Encoding, width: usize) -> Result<Self, Error> {
-        if width == 0 || width > 1 << 24 || !width.is_multiple_of(BLOCK) {
+        if width == 0 || width > 1 << 24 || !width.is_multiple_of(encoding.block_weights()) {
             return Err(Error::Width(width));
         }
-        Ok(Self { encoding, blocks: width / BLOCK })
+        let bytes = width / encoding.block_weights() * encoding.block_bytes();
+        Ok(Self { encoding, width: width as u32, bytes: bytes as u32 })
     }
 
     /// How the weights are stored.
@@ -165,24 +110,25 @@ impl RowFormat {
 
     /// Weights in a row.
     pub const fn width(self) -> usize {
-        self.blocks * BLOCK
+        self.width as usize
     }
 
     /// Bytes in a row.
     #[inline]
     pub const fn bytes(self) -> usize {
-        self.blocks * self.encoding.block_bytes()
+        self.bytes as usize
     }
 
+    /// Runs of [`BLOCK`] columns in a row, each of which meets one block of an input.
     #[inline]
     pub(crate) const fn blocks(self) -> usize {
-        self.blocks
+        self.width() / BLOCK
     }
 
     /// Whole groups in a row; the blocks after them stand alone.
     #[inline]
     pub(crate) const fn groups(self) -> usize {
-        self.blocks / LANES
+        self.blocks() / LANES
     }
 
     #[inline]
@@ -221,10 +167,7 @@ impl RowFormat {
         self.same_rows(weights.len(), rows.len())?;
         let pairs = weights.chunks_exact_mut(self.width()).zip(rows.chunks_exact(self.bytes()));
         for (weights, row) in pairs {
-            for (index, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
-                let block = self.place(index).read(self.encoding, row);
-                *weights = block.levels.map(|level| block.scale * self.encoding.value(level));
-            }
+            (self.encoding.definition().dequantize)(self, row, weights);
         }
         Ok(())
     }
@@ -236,9 +179,7 @@ impl RowFormat {
     /// another encoding. [`Error::Weight`] for a scale that is not finite, leaving `rows` partly
     /// written.
     pub fn import_gguf(self, gguf: &[u8], rows: &mut [u8]) -> Result<(), Error> {
-        if self.encoding == Encoding::Q2 {
-            return Err(Error::Unsupported("only Q4_0 and Q8_0 rows can be imported"));
-        }
+        self.encoding.gguf_levels()?;
         whole("bytes of whole GGUF rows", gguf.len(), self.bytes())?;
         expect("bytes of the rows", gguf.len(), rows.len())?;
         let pairs = gguf.chunks_exact(self.bytes()).zip(rows.chunks_exact_mut(self.bytes()));
@@ -273,11 +214,11 @@ impl RowFormat {
         if !scale.is_finite() || !block.levels.iter().all(fits) {
             return Err(Error::Weight);
         }
-        let mut packed = [0; BLOCK];
+        let (bias, mut packed) = (self.encoding.levels()?.bias, [0; BLOCK]);
         let packed = &mut packed[..BLOCK * bits / 8];
         for (plane, levels) in block.levels.chunks_exact(packed.len()).enumerate() {
             for (byte, level) in packed.iter_mut().zip(levels) {
-                *byte |= ((level + self.encoding.bias()) as u8) << (plane * bits);
+                *byte |= ((level + bias) as u8) << (plane * bits);
             }
         }
         place.write(&scale.to_le_bytes(), packed, row);
@@ -285,9 +226,10 @@ impl RowFormat {
     }
 
     fn checked_place(self, row: &[u8], index: usize) -> Result<Place, Error> {
+        self.encoding.levels()?;
         expect("bytes of the row", self.bytes(), row.len())?;
-        if index >= self.blocks {
-            return Err(Error::Index { index, count: self.blocks });
+        if index >= self.blocks() {
+            return Err(Error::Index { index, count: self.blocks() });
         }
         Ok(self.place(index))
     }
@@ -311,7 +253,7 @@ impl Place {
 
     #[inline(always)]
     pub fn read(self, encoding: Encoding, row: &[u8]) -> Block {
-        let bits = encoding.bits();
+        let (bits, bias) = (encoding.bits(), encoding.levels().map_or(0, |levels| levels.bias));
         let mut packed = [0; BLOCK];
         let packed = &mut packed[..BLOCK * bits / 8];
         for (index, word) in packed.chunks_exact_mut(4).enumerate() {
@@ -321,7 +263,7 @@ impl Place {
         for (plane, levels) in levels.chunks_exact_mut(packed.len()).enumerate() {
             for (level, byte) in levels.iter_mut().zip(&*packed) {
                 let stored = (byte >> (plane * bits)) & (u8::MAX >> (8 - bits));
-                *level = stored as i8 - encoding.bias();
+                *level = stored as i8 - bias;
             }
         }
         Block { scale: self.read_scale(row), levels }

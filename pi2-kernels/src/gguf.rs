@@ -20,8 +20,9 @@
 
 use core::array::from_fn;
 
+use crate::encoding::{Encoding, Levels, peak};
 use crate::error::{Error, expect};
-use crate::format::{BLOCK, Block, Encoding, GROUP, LANES, Place, RowFormat};
+use crate::format::{BLOCK, Block, GROUP_WIDTH, LANES, Place, RowFormat};
 use crate::input::InputGroup;
 use crate::isa::GgufOps;
 use crate::kernels::Kernels;
@@ -56,7 +57,7 @@ impl<'a> Matrix<'a> {
         rows: usize,
         stride: usize,
     ) -> Result<Self, Error> {
-        supported(format.encoding())?;
+        format.encoding().gguf_levels()?;
         expect("least stride of the rows", format.bytes(), stride.min(format.bytes()))?;
         let end = |last: usize| last.saturating_mul(stride).saturating_add(format.bytes());
         let needed = rows.checked_sub(1).map_or(0, end);
@@ -126,7 +127,7 @@ impl<'a> Matrix<'a> {
     /// unless `out` is exactly the transpose, [`Error::Unsupported`] for an encoding that GGUF
     /// lacks. [`Error::Weight`] for a weight that cannot be stored, leaving `out` partly written.
     pub fn transpose(self, encoding: Encoding, out: &mut [u8]) -> Result<f32, Error> {
-        supported(encoding)?;
+        let levels = encoding.gguf_levels()?;
         let (row_bytes, source) = (RowFormat::new(encoding, self.rows)?.bytes(), self.format);
         expect("bytes of the transpose", row_bytes.saturating_mul(source.width()), out.len())?;
         // A row of one block is laid out as in GGUF.
@@ -143,7 +144,7 @@ impl<'a> Matrix<'a> {
                 for (neuron, out) in out.chunks_exact_mut(row_bytes).enumerate() {
                     let weights =
                         from_fn(|row| tile[row].scale * f32::from(tile[row].levels[neuron]));
-                    let (block, error) = best_block(encoding, &weights);
+                    let (block, error) = best_block(encoding, levels, &weights);
                     one.write_block(&mut out[index * one.bytes()..][..one.bytes()], 0, block)?;
                     lost += f64::from(error);
                     total += f64::from(weights.iter().map(|weight| weight * weight).sum::<f32>());
@@ -174,7 +175,7 @@ impl<'a> Matrix<'a> {
         out.fill(0.0);
         for (span, x) in x.chunks(SPAN * LANES).enumerate() {
             let format = RowFormat::new(encoding, x.len() * BLOCK)?;
-            let groups = &mut groups[..format.width().div_ceil(GROUP)];
+            let groups = &mut groups[..format.width().div_ceil(GROUP_WIDTH)];
             import(x, ops.interleaved_input, groups);
             let offset = span * SPAN * LANES * encoding.block_bytes();
             for (first, out) in (0..).step_by(RUN).zip(out.chunks_mut(RUN)) {
@@ -201,7 +202,11 @@ impl<'a> Matrix<'a> {
     }
 
     fn ops(self, kernels: Kernels) -> &'static GgufOps {
-        &kernels.set.gguf[usize::from(self.format.encoding() == Encoding::Q8)]
+        kernels
+            .ops(self.format)
+            .gguf
+            .as_ref()
+            .expect("an encoding that GGUF has brings its kernels")
     }
 }
 
@@ -210,13 +215,6 @@ impl core::fmt::Debug for Matrix<'_> {
         let mut f = f.debug_struct("Matrix");
         f.field("format", &self.format).field("rows", &self.rows).field("stride", &self.stride);
         f.finish()
-    }
-}
-
-fn supported(encoding: Encoding) -> Result<(), Error> {
-    match encoding {
-        Encoding::Q4 | Encoding::Q8 => Ok(()),
-        Encoding::Q2 => Err(Error::Unsupported("GGUF rows must be Q4_0 or Q8_0")),
     }
 }
 
@@ -235,16 +233,13 @@ fn import(blocks: &[[u8; INPUT_BLOCK]], interleaved: bool, groups: &mut [InputGr
 }
 
 /// The best of a few scales around GGUF's own, and its squared error.
-fn best_block(encoding: Encoding, weights: &[f32; BLOCK]) -> (Block, f32) {
-    let peak = weights.iter().fold(0f32, |a, &b| if b.abs() > a.abs() { b } else { a });
-    let attempt = |peak_level: f32| {
-        let block = Block::with_scale(encoding, weights, peak / peak_level);
+fn best_block(encoding: Encoding, levels: &Levels, weights: &[f32; BLOCK]) -> (Block, f32) {
+    let attempt = |scale: f32| {
+        let block = Block::with_scale(encoding, weights, scale);
         let errors = weights.iter().zip(block.levels).map(|(w, l)| w - block.scale * f32::from(l));
         (block, errors.map(|error| error * error).sum::<f32>())
     };
-    if encoding == Encoding::Q8 {
-        return attempt(127f32.copysign(peak));
-    }
-    let others = [-7.0, -7.33, -7.67, -8.33, -8.67].into_iter().map(attempt);
-    others.fold(attempt(-8.0), |best, next| if next.1 < best.1 { next } else { best })
+    let (plain, peak) = (attempt((levels.scale)(weights)), peak(weights));
+    let others = levels.peak_levels.iter().map(|level| attempt(peak / level));
+    others.fold(plain, |best, next| if next.1 < best.1 { next } else { best })
 }

@@ -2,8 +2,9 @@
 
 use core::ops::Range;
 
+use crate::encoding::Encoding;
 use crate::error::{Error, expect};
-use crate::format::{BLOCK, Encoding, GROUP, LANES, RowFormat};
+use crate::format::{BLOCK, GROUP_WIDTH, LANES, RowFormat};
 
 /// Room for 256 quantised activations. The caller provides these to
 /// [`Kernels::quantize`](crate::Kernels::quantize).
@@ -12,7 +13,7 @@ use crate::format::{BLOCK, Encoding, GROUP, LANES, RowFormat};
 pub struct InputGroup {
     /// From -127 to 127, in the order of a row's weights: four of each block in turn for a whole
     /// group, and block after block for the blocks left over.
-    pub(crate) levels: [i8; GROUP],
+    pub(crate) levels: [i8; GROUP_WIDTH],
     pub(crate) scales: [f32; LANES],
     /// Minus eight times each block's sum, which undoes the bias of stored 4-bit levels.
     pub(crate) offsets: [f32; LANES],
@@ -25,11 +26,12 @@ unsafe impl bytemuck::Pod for InputGroup {}
 
 impl InputGroup {
     /// A group to fill scratch with.
-    pub const ZERO: Self = Self { levels: [0; GROUP], scales: [0.0; LANES], offsets: [0.0; LANES] };
+    pub const ZERO: Self =
+        Self { levels: [0; GROUP_WIDTH], scales: [0.0; LANES], offsets: [0.0; LANES] };
 
     /// How many groups hold `tokens` tokens of `width` activations.
     pub const fn needed(tokens: usize, width: usize) -> usize {
-        tokens.saturating_mul(width.div_ceil(GROUP))
+        tokens.saturating_mul(width.div_ceil(GROUP_WIDTH))
     }
 
     /// Where block `lane`'s first four levels are, and the distance to each next four.

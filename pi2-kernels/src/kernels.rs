@@ -52,7 +52,7 @@ impl Kernels {
 
     #[inline]
     pub(crate) fn ops(self, format: RowFormat) -> &'static Ops {
-        self.set.ops(format.encoding())
+        format.encoding().definition().kernels.get(self.set.isa)
     }
 }
 

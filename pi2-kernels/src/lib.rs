@@ -3,6 +3,7 @@
 
 mod activation;
 mod bundle;
+mod encoding;
 mod error;
 mod format;
 pub mod gguf;
@@ -16,8 +17,9 @@ mod rows;
 
 pub use activation::Activation;
 pub use bundle::{BundleFormat, Neuron};
+pub use encoding::Encoding;
 pub use error::Error;
-pub use format::{BLOCK, Block, Encoding, RowFormat};
+pub use format::{BLOCK, Block, RowFormat};
 pub use input::{Input, InputGroup};
 pub use kernels::Kernels;
 pub use matrix::Matrix;

@@ -86,14 +86,15 @@ pub(crate) struct RowList<'a> {
 
 impl<'a> RowList<'a> {
     /// Lists the first [`RUN`] of `rows`, each cut to its first row's bytes. Prefetching runs on
-    /// into the rest of `rows`. The callers have checked lengths; a short row would end the list.
+    /// into the rest of `rows`, which may have another format.
     #[inline(always)]
     pub fn new(format: RowFormat, mut rows: impl Iterator<Item = &'a [u8]>) -> Self {
         let lead = LEAD_BYTES.div_ceil(format.bytes()).min(MAX_LEAD);
         let mut starts = [core::ptr::null(); 2 * RUN];
         let mut found = 0;
         while found < RUN + MAX_LEAD {
-            let Some(row) = rows.next().filter(|row| row.len() >= format.bytes()) else { break };
+            let Some(row) = rows.next() else { break };
+            assert!(row.len() >= format.bytes() || found >= RUN, "a list is of whole rows");
             starts[found] = row.as_ptr();
             found += 1;
         }
@@ -123,7 +124,8 @@ impl<'a> RowList<'a> {
             starts[index] = bytes.as_ptr().wrapping_add(index * stride);
             starts[RUN + index] = stream.wrapping_add(index * format.bytes());
         }
-        let len = bytes.len().checked_sub(format.bytes()).map_or(0, |rest| rest / stride + 1);
+        let len =
+            bytes.len().checked_sub(format.bytes()).expect("a list is of whole rows") / stride + 1;
         Self { format, starts, len: len.min(RUN), lead: RUN, rows: PhantomData }
     }
 
@@ -138,6 +140,23 @@ impl<'a> RowList<'a> {
         rows.iter_mut().for_each(|start| *start = start.wrapping_add(bytes));
         rest.iter_mut().for_each(|start| *start = start.wrapping_add(stream));
         self.len = self.len.min(len);
+    }
+
+    /// Moves each row on to the one right behind it, which has `format`.
+    ///
+    /// # Safety
+    /// Such a row lies there, within what the list was made from.
+    #[inline(always)]
+    pub unsafe fn advance(&mut self, format: RowFormat) {
+        // SAFETY: the caller's promise, and the format is set before the rows are read.
+        unsafe { self.shift(RUN, self.format.bytes()) };
+        if self.lead == RUN && format.bytes() != self.format.bytes() {
+            let stream = self.starts[RUN];
+            for (index, start) in self.starts[RUN..].iter_mut().enumerate() {
+                *start = stream.wrapping_add(index * format.bytes());
+            }
+        }
+        self.format = format;
     }
 
     #[inline(always)]

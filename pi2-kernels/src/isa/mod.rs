@@ -1,29 +1,29 @@
 //! The table of kernel sets, and what a set provides.
 //!
 //! To add a set, define its `SET` in one file, filling what it lacks from another set with `..`,
-//! and list it in [`SETS`]. Tests and benches run every listed set that the processor has.
+//! and list it in [`Isa`] and [`SETS`]. Each [encoding](crate::encoding) then names the kernels that
+//! it has for the set. Tests and benches run every listed set that the processor has.
 //!
 //! Every function here is `unsafe` for two reasons: the processor must have the set's instructions,
 //! and sizes are not checked again. A result may depend on the values that it is computed from,
 //! but never on how many rows, columns or tokens share the call.
 
 #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
-mod arm;
+pub(crate) mod arm;
 pub(crate) mod portable;
-mod portable_gguf;
+pub(crate) mod portable_gguf;
 #[cfg(target_arch = "x86_64")]
-mod x86;
+pub(crate) mod x86;
 
 use core::ops::Range;
 
 use crate::activation::Activation;
-use crate::format::Encoding;
 use crate::input::{Input, InputGroup};
 use crate::output::Cells;
 use crate::rows::Rows;
 
 /// In order of preference.
-pub(crate) static SETS: &[&Set] = &[
+pub(crate) const SETS: &[&Set] = &[
     #[cfg(target_arch = "x86_64")]
     &x86::avx512::SET,
     #[cfg(target_arch = "x86_64")]
@@ -42,9 +42,11 @@ pub(crate) static SETS: &[&Set] = &[
     &portable::SET,
 ];
 
-/// The kernels for one instruction set.
+/// An instruction set, with the kernels that do not depend on an encoding.
 pub(crate) struct Set {
     pub name: &'static str,
+    /// Which of each encoding's kernels it uses.
+    pub isa: Isa,
     /// Whether this processor runs them, and those that they fall back on.
     pub detect: fn() -> bool,
     /// Whether its processors get the most from RAM in one long stream, and not in a few side by side.
@@ -53,21 +55,51 @@ pub(crate) struct Set {
     pub quantize: unsafe fn(x: &[f32], groups: &mut [InputGroup]),
     /// [`Activation::apply`].
     pub activate: unsafe fn(activation: Activation, gates: &mut [f32]),
-    pub q2: Ops,
-    pub q4: Ops,
-    pub q8: Ops,
-    /// For Q4_0, then Q8_0.
-    pub gguf: [GgufOps; 2],
 }
 
-impl Set {
-    #[inline]
-    pub fn ops(&self, encoding: Encoding) -> &Ops {
-        match encoding {
-            Encoding::Q2 => &self.q2,
-            Encoding::Q4 => &self.q4,
-            Encoding::Q8 => &self.q8,
+/// The instruction sets that an encoding can have kernels for. Each includes those before it.
+#[derive(Clone, Copy)]
+pub(crate) enum Isa {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+    Neon,
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+    Dotprod,
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+    I8mm,
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+    Sme,
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+    Sme2,
+}
+
+/// One encoding's kernels, for each [`Isa`].
+pub(crate) struct OpsTable([Ops; SETS.len()]);
+
+impl OpsTable {
+    /// The same portable kernels for all.
+    pub const fn new(portable: Ops) -> Self {
+        Self([portable; _])
+    }
+
+    /// Gives `ops` to `isa`, and to those after it until they are given their own.
+    #[allow(dead_code, reason = "some architectures have the portable set alone")]
+    pub const fn with(mut self, isa: Isa, ops: Ops) -> Self {
+        let mut index = isa as usize;
+        while index < self.0.len() {
+            self.0[index] = ops;
+            index += 1;
         }
+        self
+    }
+
+    #[inline]
+    pub fn get(&self, isa: Isa) -> &Ops {
+        &self.0[isa as usize]
     }
 }
 
@@ -91,6 +123,8 @@ pub(crate) struct Ops {
     /// The same for many tokens, also at 7 bits, of the largest in their run of rows.
     /// Without it, `accumulate` runs for each token.
     pub accumulate_batch: Option<unsafe fn(batch: Batch, blocks: Range<usize>, out: Cells)>,
+    /// For the same blocks in GGUF's layout, if it has them.
+    pub gguf: Option<GgufOps>,
 }
 
 impl Ops {

@@ -2,24 +2,22 @@
 
 use core::ops::Range;
 
-use super::{Ops, Set};
-use crate::format::{BLOCK, Block, Encoding, GROUP, LANES, RowFormat, round};
+use super::{Isa, Ops, Set};
+use crate::encoding::Encoding;
+use crate::format::{BLOCK, Block, GROUP_WIDTH, LANES, RowFormat, round};
 use crate::input::{InputGroup, scale_for};
 use crate::rows::Rows;
 
 pub(crate) const SET: Set = Set {
     name: "portable",
+    isa: Isa::Portable,
     detect: || true,
     one_stream: false,
     quantize,
     activate: crate::Activation::apply,
-    q2: ops::<2>(),
-    q4: ops::<4>(),
-    q8: ops::<8>(),
-    gguf: super::portable_gguf::OPS,
 };
 
-const fn ops<const BITS: usize>() -> Ops {
+pub(crate) const fn ops<const BITS: usize>() -> Ops {
     Ops {
         gemv: gemv::<BITS>,
         gemm: None,
@@ -27,17 +25,18 @@ const fn ops<const BITS: usize>() -> Ops {
         accumulate_coarse: None,
         accumulate: accumulate::<BITS>,
         accumulate_batch: None,
+        gguf: None,
     }
 }
 
 fn quantize(x: &[f32], groups: &mut [InputGroup]) {
-    for (x, group) in x.chunks(GROUP).zip(groups) {
+    for (x, group) in x.chunks(GROUP_WIDTH).zip(groups) {
         for (lane, block) in x.as_chunks::<BLOCK>().0.iter().enumerate() {
             // Comparing bits puts NaN above every number, so it is not lost.
             let peak = block.iter().fold(0, |peak, value| peak.max(value.abs().to_bits()));
             let (scale, inverse) = scale_for(f32::from_bits(peak), 127.0);
             let levels = block.map(|value| round(value * inverse) as i8);
-            let (start, step) = InputGroup::place(lane, x.len() == GROUP);
+            let (start, step) = InputGroup::place(lane, x.len() == GROUP_WIDTH);
             for (index, four) in levels.chunks_exact(4).enumerate() {
                 group.levels[start + index * step..][..4].copy_from_slice(four);
             }
@@ -46,7 +45,8 @@ fn quantize(x: &[f32], groups: &mut [InputGroup]) {
     }
 }
 
-const fn encoding(bits: usize) -> Encoding {
+/// The encoding that the kernels which are generic over `BITS` read.
+pub(super) const fn encoding(bits: usize) -> Encoding {
     Encoding::from_bits(bits).expect("an encoding has this many bits")
 }
 

@@ -1,19 +1,17 @@
 //! GGUF's rows as they lie, in plain Rust.
 
 use super::GgufOps;
-use crate::format::{BLOCK, Block, Encoding, LANES, Place, block_bytes};
+use crate::format::{BLOCK, Block, LANES, Place, block_bytes};
 use crate::input::InputGroup;
 use crate::rows::Rows;
 
-pub(super) const OPS: [GgufOps; 2] = [ops::<4>(), ops::<8>()];
-
-const fn ops<const BITS: usize>() -> GgufOps {
+pub(crate) const fn ops<const BITS: usize>() -> GgufOps {
     GgufOps { interleaved_input: false, gemv: gemv::<BITS>, accumulate: accumulate::<BITS> }
 }
 
 #[inline(always)]
 fn blocks<const BITS: usize>(row: &[u8]) -> impl Iterator<Item = Block> {
-    let encoding = if BITS == 4 { Encoding::Q4 } else { Encoding::Q8 };
+    let encoding = const { super::portable::encoding(BITS) };
     row.chunks_exact(block_bytes(BITS)).map(move |block| Place::alone(0).read(encoding, block))
 }
 

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use super::dot::listed;
 use crate::error::{Error, expect};
-use crate::format::{BLOCK, RowFormat};
+use crate::format::{BLOCK, LANES, RowFormat};
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
 use crate::rows::{RUN, RowList, Rows};
@@ -78,8 +78,12 @@ impl Kernels {
         blocks: Range<usize>,
         out: &mut [f32],
     ) {
+        assert!(weights.len() == rows.len(), "a weight for each row");
         let fits = blocks.end <= rows.format().blocks() && out.len() == blocks.len() * BLOCK;
-        if fits && weights.len() == rows.len() && !weights.is_empty() {
+        assert!(fits, "an output for each column, within the rows");
+        debug_assert!(blocks.start.is_multiple_of(LANES));
+        debug_assert!(blocks.end.is_multiple_of(LANES) || blocks.end == rows.format().blocks());
+        if !weights.is_empty() {
             let ops = self.ops(rows.format());
             let kernel = ops.accumulate_coarse.filter(|_| coarse).unwrap_or(ops.accumulate);
             // SAFETY: `self` proves the instructions, and the sizes have just been checked.

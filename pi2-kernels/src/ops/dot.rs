@@ -1,7 +1,8 @@
 //! Products of rows with inputs.
 
+use crate::encoding::Encoding;
 use crate::error::{Error, expect, whole};
-use crate::format::{Encoding, RowFormat};
+use crate::format::RowFormat;
 use crate::input::{Input, InputGroup};
 use crate::isa::Ops;
 use crate::kernels::Kernels;
@@ -68,7 +69,8 @@ impl Kernels {
         let mut list = RowList::new(format, turns.map(|row| &bytes[row * format.bytes()..]));
         let mut products = [[0.0; ABREAST]; STEP];
         for first in (0..part).step_by(STEP) {
-            self.dots(list.rows(), x, products.as_flattened_mut());
+            let rows = ABREAST * STEP.min(part - first);
+            self.dots(list.rows(), x, &mut products.as_flattened_mut()[..rows]);
             for (index, out) in out.chunks_exact_mut(part).take(ABREAST).enumerate() {
                 out[first..].iter_mut().zip(&products).for_each(|(out, all)| *out = all[index]);
             }
@@ -111,9 +113,8 @@ impl Kernels {
         let (tokens, width) = out.whole();
         x.check(matrix.format(), tokens)?;
         expect("columns of the output", matrix.rows(), width)?;
-        let Some((matrix, x)) = matrix.slice(out.columns()).zip(x.slice(out.tokens())) else {
-            return Ok(());
-        };
+        let tile = matrix.slice(out.columns()).zip(x.slice(out.tokens()));
+        let (matrix, x) = tile.expect("a tile lies within its whole");
         for (run, column) in runs(matrix).zip(out.columns().step_by(RUN)) {
             let cells = out.cells_from(column);
             // SAFETY: the tile has a cell for each of these tokens and rows.
@@ -122,14 +123,14 @@ impl Kernels {
         Ok(())
     }
 
-    /// The `gemv` kernel. Callers have checked the sizes; were one wrong, nothing would be done.
+    /// The `gemv` kernel. Callers have checked the sizes.
     #[inline]
     pub(super) fn dots(self, rows: Rows, x: Input, out: &mut [f32]) {
         let fits = x.width() == rows.format().width() && x.groups().len() == x.stride();
-        if let Some(out) = out.get_mut(..rows.len()).filter(|_| fits) {
-            // SAFETY: `self` proves the instructions, and the sizes have just been checked.
-            unsafe { (self.ops(rows.format()).gemv)(rows, x.groups(), out) };
-        }
+        assert!(fits, "one token as wide as the rows");
+        assert!(out.len() == rows.len(), "an output for each row");
+        // SAFETY: `self` proves the instructions, and the sizes have just been checked.
+        unsafe { (self.ops(rows.format()).gemv)(rows, x.groups(), out) };
     }
 
     /// A `gemm` kernel or the fallback, for some of a batch of `batch` tokens. Which of them
@@ -138,16 +139,17 @@ impl Kernels {
     /// # Safety
     /// `x` is as wide as the rows, and `out` can be written for each of its tokens and each row.
     pub(super) unsafe fn dots_batch(self, rows: Rows, x: Input, batch: usize, out: Cells) {
+        debug_assert!(x.width() == rows.format().width() && x.tokens() <= batch);
         let ops = self.ops(rows.format());
         let long = ops.long_gemm.filter(|_| batch >= Ops::LONG_BATCH);
         if let Some(gemm) = long.or(ops.gemm).filter(|_| batch > 1) {
             // SAFETY: `self` proves the instructions, and the caller vouches for the sizes.
             return unsafe { gemm(rows, x, out) };
         }
-        let mut products = [0.0; RUN];
+        let products = &mut [0.0; RUN][..rows.len()];
         for (token, x) in x.chunks(1).enumerate() {
-            self.dots(rows, x, &mut products);
-            for (row, &product) in products[..rows.len()].iter().enumerate() {
+            self.dots(rows, x, products);
+            for (row, &product) in products.iter().enumerate() {
                 // SAFETY: the caller vouches for this cell.
                 unsafe { out.at(token, row).write(product) };
             }
@@ -165,5 +167,6 @@ fn runs(matrix: Matrix<'_>) -> impl Iterator<Item = RowList<'_>> {
 
 /// The first run of `rows`.
 pub(super) fn listed<'a>(matrix: Matrix<'a>, rows: &[u32]) -> RowList<'a> {
-    RowList::new(matrix.format(), rows.iter().map_while(|&row| matrix.row(row as usize)))
+    let row = |&index: &u32| matrix.row(index as usize).expect("listed rows have been checked");
+    RowList::new(matrix.format(), rows.iter().map(row))
 }

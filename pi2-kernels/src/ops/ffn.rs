@@ -33,21 +33,22 @@ impl Kernels {
         scale: f32,
         out: &mut [f32],
     ) -> Result<usize, Error> {
-        let row = format.row();
-        x.check(row, 1)?;
-        expect("length of the output", row.width(), out.len())?;
+        let (first, down) = (format.input_row(0), format.down());
+        x.check(first, 1)?;
+        expect("length of the output", format.width(), out.len())?;
         format.check(bundles)?;
         let mut fired = 0;
-        let long_pairs =
-            format.is_gated() && !format.activation().is_sparse() && row.bytes() > SHORT_ROW;
+        let long_pairs = format.gate() == Some(format.up())
+            && !format.activation().is_sparse()
+            && first.bytes() > SHORT_ROW;
         for run in bundles.chunks(RUN) {
             if long_pairs && let Some(run) = run.as_array() {
-                let down = RowList::new(row, rows_at(run, format.down_offset()));
+                let down = RowList::new(down, rows_at(run, format.down_offset()));
                 fired +=
                     self.add_down(format, down.rows(), self.paired(format, run, x), scale, out);
                 continue;
             }
-            let mut list = RowList::new(row, rows_at(run, format.row_offset(0)));
+            let mut list = RowList::new(first, rows_at(run, format.row_offset(0)));
             list.then(rows_at(run, format.row_offset(1)));
             if !format.activation().is_sparse() {
                 // SAFETY: the list has the first row of each of these whole bundles.
@@ -60,8 +61,8 @@ impl Kernels {
             let hidden = &mut hidden[..run.len()];
             self.activate(format, run.iter().copied(), list.rows(), x, hidden);
             self.multiply_by_up(format, run, x, hidden);
-            let down = rows_at(run, format.down_offset()).zip(hidden.iter().map(|h| h * scale));
-            fired += self.sum_live_rows(row, down, 0..row.blocks(), out);
+            let rows = rows_at(run, format.down_offset()).zip(hidden.iter().map(|h| h * scale));
+            fired += self.sum_live_rows(down, rows, 0..down.blocks(), out);
         }
         Ok(fired)
     }
@@ -71,7 +72,8 @@ impl Kernels {
     #[inline]
     pub fn streams(self, format: BundleFormat) -> bool {
         let longest = if self.set.one_stream { CACHED_ROW } else { SHORT_ROW };
-        !format.activation().is_sparse() && format.row().bytes() <= longest
+        let rows = [format.input_row(0), format.up(), format.down()];
+        !format.activation().is_sparse() && rows.iter().all(|row| row.bytes() <= longest)
     }
 
     /// [`ffn`](Self::ffn) for `bundles` that lie end to end, with the same bits. It reads every row,
@@ -88,7 +90,7 @@ impl Kernels {
         scale: f32,
         out: &mut [f32],
     ) -> Result<usize, Error> {
-        let (row, size) = (format.row(), format.bytes());
+        let (row, size) = (format.input_row(0), format.bytes());
         x.check(row, 1)?;
         expect("length of the output", row.width(), out.len())?;
         whole("bytes of whole bundles", bundles.len(), size)?;
@@ -112,29 +114,30 @@ impl Kernels {
     unsafe fn dense_run<'a>(
         self,
         format: BundleFormat,
-        run: impl Iterator<Item = &'a [u8]> + Clone,
+        run: impl ExactSizeIterator<Item = &'a [u8]> + Clone,
         list: &mut RowList,
         x: Input,
         scale: f32,
         out: &mut [f32],
     ) -> usize {
-        let (row, mut hidden) = (format.row(), [0.0; RUN]);
-        self.activate(format, run.clone(), list.rows(), x, &mut hidden);
+        let (len, mut hidden) = (list.rows().len(), [0.0; RUN]);
+        self.activate(format, run.clone(), list.rows(), x, &mut hidden[..len]);
         if format.is_gated() {
             let mut ups = [0.0; RUN];
             // SAFETY: a bundle's rows follow each other.
-            unsafe { list.shift(RUN, row.bytes()) };
-            self.dots(list.rows(), x, &mut ups);
-            add_biases(format, run, 1, &mut ups);
-            combine(format, &mut hidden, &ups);
+            unsafe { list.advance(format.up()) };
+            self.dots(list.rows(), x, &mut ups[..len]);
+            add_biases(format, run, 1, &mut ups[..len]);
+            format.activation().combine_all(&mut hidden, &ups);
         }
         // SAFETY: as above.
-        unsafe { list.shift(RUN, row.bytes()) };
+        unsafe { list.advance(format.down()) };
         self.add_down(format, list.rows(), hidden, scale, out)
     }
 
-    /// The outputs of gated neurons. Each few gates are followed at once by their up rows, which
-    /// lie behind them: RAM serves streams that are twice as long a tenth faster.
+    /// The outputs of neurons whose gate and up have one format. Each few gates are followed at once
+    /// by their up rows, which lie behind them: RAM serves streams that are twice as long a tenth
+    /// faster.
     fn paired(self, format: BundleFormat, run: &[&[u8]; RUN], x: Input) -> [f32; RUN] {
         let row = |index: usize| {
             let (few, lane) = (index / ABREAST, index % ABREAST);
@@ -143,7 +146,7 @@ impl Kernels {
         let mut products = [0.0; 2 * RUN];
         for first in [0, RUN] {
             let rows = (first..2 * RUN).map(row).chain(rows_at(run, format.down_offset()));
-            self.dots(RowList::new(format.row(), rows).rows(), x, &mut products[first..][..RUN]);
+            self.dots(RowList::new(format.up(), rows).rows(), x, &mut products[first..][..RUN]);
         }
         let [mut hidden, ups] = [0, 1].map(|row| {
             let mut values: [f32; RUN] = core::array::from_fn(|neuron| {
@@ -153,7 +156,7 @@ impl Kernels {
             values
         });
         self.apply(format, &mut hidden);
-        combine(format, &mut hidden, &ups);
+        format.activation().combine_all(&mut hidden, &ups);
         hidden
     }
 
@@ -167,7 +170,7 @@ impl Kernels {
         scale: f32,
         out: &mut [f32],
     ) -> usize {
-        let (row, hidden) = (format.row(), &hidden.map(|hidden| hidden * scale)[..down.len()]);
+        let (row, hidden) = (down.format(), &hidden.map(|hidden| hidden * scale)[..down.len()]);
         let coarse = row.width() >= COARSE_WIDTH && !format.activation().is_sparse();
         self.sum_rows_at(coarse, down, hidden, 0..row.blocks(), out);
         hidden.iter().map(|&hidden| u32::from(hidden != 0.0)).sum::<u32>() as usize
@@ -179,10 +182,10 @@ impl Kernels {
     /// # Errors
     /// [`Error::Length`] if the sizes disagree.
     pub fn fires(self, format: BundleFormat, head: &[u8], x: Input) -> Result<bool, Error> {
-        x.check(format.row(), 1)?;
+        x.check(format.up(), 1)?;
         expect("bytes of a head", format.head_bytes(), head.len().min(format.head_bytes()))?;
         let mut gate = [0.0];
-        let list = RowList::new(format.row(), rows_at(&[head], format.row_offset(0)));
+        let list = RowList::new(format.input_row(0), rows_at(&[head], format.row_offset(0)));
         self.activate(format, [head].into_iter(), list.rows(), x, &mut gate);
         Ok(gate[0] != 0.0)
     }
@@ -192,7 +195,7 @@ impl Kernels {
     fn activate<'a>(
         self,
         format: BundleFormat,
-        run: impl Iterator<Item = &'a [u8]>,
+        run: impl ExactSizeIterator<Item = &'a [u8]>,
         rows: Rows,
         x: Input,
         hidden: &mut [f32],
@@ -218,6 +221,7 @@ impl Kernels {
         if !format.is_gated() {
             return;
         }
+        debug_assert!(run.len() == hidden.len() && run.len() <= RUN);
         let (mut live, mut count) = ([0; RUN], 0);
         for (neuron, &gate) in hidden.iter().enumerate() {
             live[count % RUN] = neuron;
@@ -225,10 +229,10 @@ impl Kernels {
         }
         let live = &live[..count];
         let rows = |offset| live.iter().map(move |&neuron| &run[neuron][offset..]);
-        let mut list = RowList::new(format.row(), rows(format.row_offset(1)));
+        let mut list = RowList::new(format.up(), rows(format.row_offset(1)));
         list.then(rows(format.down_offset()));
         let mut ups = [0.0; RUN];
-        self.dots(list.rows(), x, &mut ups);
+        self.dots(list.rows(), x, &mut ups[..count]);
         for (&neuron, up) in live.iter().zip(ups) {
             let bias = if format.is_biased() { BundleFormat::bias(run[neuron], 1) } else { 0.0 };
             hidden[neuron] = format.activation().combine(hidden[neuron], up + bias);
@@ -236,21 +240,15 @@ impl Kernels {
     }
 }
 
-#[inline(always)]
-fn combine(format: BundleFormat, hidden: &mut [f32; RUN], ups: &[f32; RUN]) {
-    for (hidden, up) in hidden.iter_mut().zip(ups) {
-        *hidden = format.activation().combine(*hidden, *up);
-    }
-}
-
 #[inline]
 fn add_biases<'a>(
     format: BundleFormat,
-    run: impl Iterator<Item = &'a [u8]>,
+    run: impl ExactSizeIterator<Item = &'a [u8]>,
     row: usize,
     values: &mut [f32],
 ) {
     if format.is_biased() {
+        debug_assert_eq!(run.len(), values.len());
         values.iter_mut().zip(run).for_each(|(it, bundle)| *it += BundleFormat::bias(bundle, row));
     }
 }

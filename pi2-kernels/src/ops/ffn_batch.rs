@@ -4,7 +4,7 @@
 use super::ffn::rows_at;
 use crate::bundle::BundleFormat;
 use crate::error::{Error, expect};
-use crate::format::{BLOCK, GROUP};
+use crate::format::{BLOCK, GROUP_WIDTH};
 use crate::input::Input;
 use crate::isa::Batch;
 use crate::kernels::Kernels;
@@ -38,7 +38,7 @@ impl Kernels {
         hidden: &mut [f32],
     ) -> Result<(), Error> {
         let (tokens, stride) = (x.tokens(), hidden_stride(x.tokens()));
-        x.check(format.row(), tokens)?;
+        x.check(format.up(), tokens)?;
         check_hidden(format, bundles, stride, hidden)?;
         for (run, hidden) in bundles.chunks(RUN).zip(hidden.chunks_mut(stride.saturating_mul(RUN)))
         {
@@ -70,11 +70,11 @@ impl Kernels {
         hidden: &[f32],
         mut out: Output,
     ) -> Result<(), Error> {
-        let (row, (tokens, width), columns) = (format.row(), out.whole(), out.columns());
+        let (row, (tokens, width), columns) = (format.down(), out.whole(), out.columns());
         let stride = hidden_stride(tokens);
         expect("columns of the output", row.width(), width)?;
         for edge in [columns.start, columns.end] {
-            expect("edge of a tile", edge.next_multiple_of(GROUP).min(width), edge)?;
+            expect("edge of a tile", edge.next_multiple_of(GROUP_WIDTH).min(width), edge)?;
         }
         check_hidden(format, bundles, stride, hidden)?;
         let blocks = columns.start / BLOCK..columns.end / BLOCK;
@@ -117,7 +117,8 @@ impl Kernels {
         out: &mut [f32],
         stride: usize,
     ) {
-        let list = RowList::new(format.row(), rows_at(run, format.row_offset(row)));
+        let list = RowList::new(format.input_row(row), rows_at(run, format.row_offset(row)));
+        debug_assert!(list.rows().len() == run.len() && x.tokens() <= stride);
         let out = &mut out[..run.len() * stride];
         let cells = Cells { start: out.as_mut_ptr(), token_stride: 1, column_stride: stride };
         // SAFETY: `ffn_hidden` checked the width, and both callers' strides cover their tokens.
@@ -137,9 +138,8 @@ impl Kernels {
             self.project(format, run, 1, (part, x.tokens()), &mut ups, TOKENS);
             let neurons = hidden.chunks_mut(hidden_stride(x.tokens()));
             for (gates, ups) in neurons.zip(ups.chunks(TOKENS)) {
-                for (gate, &up) in gates[first..][..part.tokens()].iter_mut().zip(ups) {
-                    *gate = format.activation().combine(*gate, up);
-                }
+                let tokens = part.tokens();
+                format.activation().combine_all(&mut gates[first..][..tokens], &ups[..tokens]);
             }
         }
     }

@@ -6,3 +6,6 @@ mod ffn;
 mod ffn_batch;
 
 pub use ffn_batch::hidden_stride;
+
+#[cfg(test)]
+mod tests;

@@ -120,13 +120,17 @@ pub fn assert_sum(kernels: Kernels, out: &[f32], rows: &[&[f64]], weights: &[f64
     }
 }
 
-pub const ACTIVATIONS: [Activation; 6] = [
+pub const ACTIVATIONS: [Activation; 9] = [
     Activation::Relu,
     Activation::DRelu,
     Activation::FatRelu(0.1),
     Activation::Silu,
     Activation::Gelu,
     Activation::GeluErf,
+    Activation::SquaredRelu,
+    Activation::GPT_OSS,
+    // Low enough for random neurons to pass it often.
+    Activation::ClampedSwiglu { alpha: 1.3, limit: 0.4 },
 ];
 
 pub fn row_format() -> impl Strategy<Value = RowFormat> {
@@ -136,10 +140,14 @@ pub fn row_format() -> impl Strategy<Value = RowFormat> {
         .prop_map(|(encoding, blocks)| RowFormat::new(encoding, 32 * blocks).unwrap())
 }
 
+/// Half of them are uniform.
 pub fn bundle_format() -> impl Strategy<Value = BundleFormat> {
-    (row_format(), prop::sample::select(ACTIVATIONS.to_vec()), any::<[bool; 2]>()).prop_map(
-        |(row, activation, [gated, biased])| {
-            BundleFormat::new(row, activation).gated(gated).biased(biased)
+    let others = prop::option::of([(); 2].map(|()| prop::sample::select(Encoding::ALL)));
+    (row_format(), others, prop::sample::select(ACTIVATIONS.to_vec()), any::<[bool; 2]>()).prop_map(
+        |(row, others, activation, [gated, biased])| {
+            let [gate, down] = others.unwrap_or([row.encoding(); 2]);
+            let format = BundleFormat::new(row, activation).with_gate(gate).unwrap();
+            format.with_down(down).unwrap().gated(gated).biased(biased)
         },
     )
 }

@@ -3,6 +3,7 @@
 #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
 mod arm;
 mod common;
+mod formats;
 mod gguf;
 #[cfg(unix)]
 mod guards;

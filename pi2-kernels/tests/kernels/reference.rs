@@ -20,7 +20,21 @@ fn activate(activation: Activation, x: f64) -> f64 {
                 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }
         Activation::GeluErf => 0.5 * x * (1.0 + libm::erf(x / 2f64.sqrt())),
+        Activation::SquaredRelu => x.max(0.0).powi(2),
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let x = x.min(limit.into());
+            x / (1.0 + (-f64::from(alpha) * x).exp())
+        }
         other => panic!("no reference for {other:?}"),
+    }
+}
+
+/// What the activated gate is multiplied by.
+fn factor(activation: Activation, up: f64) -> f64 {
+    match activation {
+        Activation::DRelu => up.max(0.0),
+        Activation::ClampedSwiglu { limit, .. } => up.clamp(-f64::from(limit), limit.into()) + 1.0,
+        _ => up,
     }
 }
 
@@ -39,7 +53,9 @@ impl Ffn {
         while ffn.bundles.len() < neurons {
             let biases: Vec<f32> =
                 (0..inputs * usize::from(format.is_biased())).map(|_| random.unit()).collect();
-            let (bytes, mut values) = random.rows(row, inputs + 1);
+            let rows = format.gate().into_iter().chain([format.up(), format.down()]);
+            let (bytes, mut values): (Vec<_>, Vec<_>) = rows.map(|row| random.row(row)).unzip();
+            let bytes = bytes.concat();
             let project =
                 |i: usize, x| dot(&values[i], x).0 + biases.get(i).map_or(0.0, |&b| f64::from(b));
             // FATReLU jumps at its threshold, where rounding could fall on either side.
@@ -47,9 +63,8 @@ impl Ffn {
                 continue;
             }
             let hidden = x.chunks(row.width()).map(|x| {
-                let up = if format.is_gated() { project(1, x) } else { 1.0 };
-                activate(activation, project(0, x))
-                    * if activation == Activation::DRelu { up.max(0.0) } else { up }
+                let up = if format.is_gated() { factor(activation, project(1, x)) } else { 1.0 };
+                activate(activation, project(0, x)) * up
             });
             ffn.hidden.push(hidden.collect());
             ffn.down.push(values.pop().unwrap());
@@ -174,7 +189,7 @@ proptest! {
 
     #[test]
     fn fused_ffn(format in bundle_format(), neurons in 0..70usize, seed: u64) {
-        let (mut random, width) = (Random(seed), format.row().width());
+        let (mut random, width) = (Random(seed), format.width());
         let x = random.input(width);
         let ffn = Ffn::new(&mut random, format, neurons, &x);
         let bundles = ffn.bundles();
@@ -206,7 +221,7 @@ proptest! {
         format in bundle_format(), seed: u64, tile in (1..12usize, 1..3usize),
         (neurons, tokens) in prop_oneof![4 => (0..70usize, 1..20usize), 1 => (250..300usize, 5..10usize), 1 => (1..40usize, 60..70usize)],
     ) {
-        let (mut random, width, stride) = (Random(seed), format.row().width(), hidden_stride(tokens));
+        let (mut random, width, stride) = (Random(seed), format.width(), hidden_stride(tokens));
         let x = random.input(tokens * width);
         let ffn = Ffn::new(&mut random, format, neurons, &x);
         let bundles = ffn.bundles();
@@ -244,8 +259,8 @@ fn activations_over_their_whole_range() {
         let mut outputs = inputs.clone();
         activation.apply(&mut outputs);
         for (x, actual) in inputs.into_iter().zip(outputs) {
-            let tolerance = 1e-6 * f64::from(x.abs());
-            assert_near(Kernels::PORTABLE, actual, activate(activation, x.into()), tolerance);
+            let expected = activate(activation, x.into());
+            assert_near(Kernels::PORTABLE, actual, expected, 1e-6 * expected.max(x.abs().into()));
         }
     }
 }
@@ -283,6 +298,44 @@ fn wide_dense_ffns_match_f64_as_closely_as_batches() {
             let (joined, mut streamed) = (ffn.bundles().concat(), vec![1.0; width]);
             kernels.ffn_streamed(format, [&joined, &[]], input, 0.5, &mut streamed).unwrap();
             assert_eq!(bits(&streamed), bits(&out), "{kernels:?}");
+        }
+    }
+}
+
+/// At a width that takes every path: long rows in pairs, the coarse sum, and blocks left over.
+#[test]
+fn every_mix_of_encodings_matches_f64() {
+    let (width, neurons, tokens) = (2080, 35, 6);
+    let (x, all) = (Random(1).input(tokens * width), Encoding::ALL);
+    let mixes = all
+        .iter()
+        .flat_map(|g| all.iter().flat_map(move |u| all.iter().map(move |d| [*g, *u, *d])));
+    for ([gate, up, down], activation) in
+        mixes.flat_map(|mix| [(mix, Activation::GPT_OSS), (mix, Activation::SquaredRelu)])
+    {
+        let format = BundleFormat::new(RowFormat::new(gate, width).unwrap(), activation);
+        let format = format.biased(true).with_up(up).unwrap().with_down(down).unwrap();
+        assert_eq!(format.is_mixed(), gate != up || up != down);
+        let ffn = Ffn::new(&mut Random(2), format, neurons, &x);
+        let (bundles, joined) = (ffn.bundles(), ffn.bundles.concat());
+        let step = if activation.is_sparse() { 1e-4 } else { 0.012 };
+        for kernels in sets() {
+            let mut scratch = scratch(&x, width);
+            let input = kernels.quantize(&x, width, &mut scratch).unwrap();
+            let (mut out, mut streamed, one) =
+                (vec![1.0; width], vec![1.0; width], input.token(0).unwrap());
+            kernels.ffn(format, &bundles, one, 0.5, &mut out).unwrap();
+            kernels.ffn_streamed(format, [&joined, &joined], one, 0.5, &mut streamed).unwrap();
+            ffn.assert_output(kernels, 0, 0.5, &out, step);
+            ffn.assert_output(kernels, 0, 0.5, &streamed, step);
+
+            let (mut hidden, mut out) =
+                (vec![0.0; neurons * hidden_stride(tokens)], vec![1.0; x.len()]);
+            kernels.ffn_hidden(format, &bundles, input, &mut hidden).unwrap();
+            kernels
+                .ffn_down(format, &bundles, &hidden, Output::new(&mut out, width).unwrap())
+                .unwrap();
+            ffn.assert_output(kernels, tokens - 1, 1.0, &out[x.len() - width..], step);
         }
     }
 }

@@ -13,7 +13,7 @@ use super::vector::{
     Floats, Ints, gather_scales, prefetch, raise_peak, read, round_low, scales_for, splat_lane,
     widen,
 };
-use crate::format::{BLOCK, GROUP, LANES, block_bytes};
+use crate::format::{BLOCK, GROUP_WIDTH, LANES, block_bytes};
 use crate::rows::{RUN, Rows};
 
 /// Bytes by which the prefetch leads in each row.
@@ -93,7 +93,7 @@ impl Rounded {
     }
 }
 
-pub(super) unsafe fn accumulate<C: Column, const BITS: usize>(
+pub(crate) unsafe fn accumulate<C: Column, const BITS: usize>(
     rows: Rows,
     weights: &[f32],
     blocks: Range<usize>,
@@ -101,7 +101,7 @@ pub(super) unsafe fn accumulate<C: Column, const BITS: usize>(
 ) {
     let mut offset = blocks.start * block_bytes(BITS);
     let run = Run::new(rows, weights, C::ROWS, offset);
-    let (groups, rest) = out.as_chunks_mut::<GROUP>();
+    let (groups, rest) = out.as_chunks_mut::<GROUP_WIDTH>();
     for out in groups {
         for (half, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
             // SAFETY: `blocks` starts at a group and lies within the rows, so this is a whole group.
@@ -130,7 +130,7 @@ unsafe fn half_group<C: Column, const BITS: usize>(
     run: &Run,
     offset: usize,
     half: usize,
-    out: &mut [f32; GROUP / 2],
+    out: &mut [f32; GROUP_WIDTH / 2],
 ) {
     let (mut rounded, mut factors) = (Rounded::new(), [MaybeUninit::uninit(); RUN / 4]);
     // SAFETY: a group is eight scales and `BITS` pairs of vectors.

@@ -13,7 +13,7 @@ use super::vector::{
     zip_words,
 };
 
-pub(super) trait Column {
+pub(crate) trait Column {
     /// Rows in each step.
     const ROWS: usize;
     /// A factor for each row of a step and each 32-bit word of its vector.

@@ -29,7 +29,7 @@ const _: () = assert!(RUN == SIDE && BLOCK == SIDE && Batch::RUNS == LANES);
 
 /// Up to eight blocks of up to [`SIDE`] items: tokens or columns.
 #[repr(C, align(64))]
-pub(super) struct Panel {
+pub(crate) struct Panel {
     /// `[block][step][quad]`: four signed levels, from `4 * step` on, of each of four items.
     pub levels: [[[Bytes; SIDE / 4]; 8]; LANES],
     /// `[block][quad]`. Zero for the blocks that are not in use.
@@ -41,13 +41,13 @@ pub(super) type Sums = [[Floats; SIDE / 4]; SIDE];
 
 /// How much of two panels is in use. None is zero.
 #[derive(Clone, Copy)]
-pub(super) struct Extent {
+pub(crate) struct Extent {
     pub tokens: usize,
     pub columns: usize,
     pub blocks: usize,
 }
 
-pub(super) trait Product {
+pub(crate) trait Product {
     /// Whether each two steps of a quad should hold eight levels of two items each instead.
     const PAIRED: bool = false;
 
@@ -162,7 +162,7 @@ fn quad_of<T: Copy>(items: &[T], quad: usize) -> [T; 4] {
 }
 
 #[target_feature(enable = "neon")]
-pub(super) unsafe fn gemm<P: Product, const BITS: usize>(rows: Rows, x: Input, out: Cells) {
+pub(crate) unsafe fn gemm<P: Product, const BITS: usize>(rows: Rows, x: Input, out: Cells) {
     let (mut weights, mut inputs) = (Panel::new(), Panel::new());
     for (first, x) in (0..).step_by(PANELS * SIDE).zip(x.chunks(PANELS * SIDE)) {
         let mut sums: [Sums; PANELS] = Zeroable::zeroed();
@@ -234,7 +234,7 @@ fn pack_tokens<P: Product>(x: Input, group: usize, blocks: usize, panel: &mut Pa
 }
 
 #[target_feature(enable = "neon")]
-pub(super) unsafe fn accumulate_batch<P: Product, const BITS: usize>(
+pub(crate) unsafe fn accumulate_batch<P: Product, const BITS: usize>(
     batch: Batch,
     blocks: Range<usize>,
     out: Cells,

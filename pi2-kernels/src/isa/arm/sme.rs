@@ -9,7 +9,7 @@ use core::mem::offset_of;
 
 use super::panel::{Extent, Panel, Product, Sums};
 
-pub(super) struct Sme;
+pub(crate) struct Sme;
 
 /// Makes ZA ours to overwrite. A caller further up may have left it dormant; the procedure call
 /// standard then has us save it where `TPIDR2_EL0` says, and clear that register to tell them.

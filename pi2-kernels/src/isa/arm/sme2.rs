@@ -16,7 +16,7 @@ use super::accumulate::{LEAD, Rounded, Run, add, alone};
 use super::dot::left_over;
 use super::sme::claim_za;
 use super::vector::{Dotprod, Floats, Ints, prefetch, read, widen};
-use crate::format::{GROUP, LANES, block_bytes};
+use crate::format::{GROUP_WIDTH, LANES, block_bytes};
 use crate::input::InputGroup;
 use crate::rows::{RUN, Rows};
 
@@ -29,7 +29,7 @@ const fn table(bits: usize) -> [int32x4_t; 4] {
 }
 
 #[target_feature(enable = "neon")]
-pub(super) unsafe fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: &mut [f32]) {
+pub(crate) unsafe fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: &mut [f32]) {
     let (format, Some(&last)) = (rows.format(), rows.starts().last()) else { return };
     let starts: [_; RUN] = from_fn(|row| rows.starts().get(row).copied().unwrap_or(last));
     let mut sums = [[Floats::zeroed(); 8]; RUN];
@@ -174,7 +174,7 @@ unsafe fn dot_groups<const BITS: usize>(
 }
 
 #[target_feature(enable = "neon")]
-pub(super) unsafe fn accumulate<const BITS: usize>(
+pub(crate) unsafe fn accumulate<const BITS: usize>(
     rows: Rows,
     weights: &[f32],
     blocks: Range<usize>,
@@ -186,7 +186,7 @@ pub(super) unsafe fn accumulate<const BITS: usize>(
     let mut halves = [Rounded::new(), Rounded::new()];
     let mut pairs = [[Ints::zeroed(); 2]; RUN / 2];
     let mut sums = [[Ints::zeroed(); LANES]; 8];
-    let (groups, rest) = out.as_chunks_mut::<GROUP>();
+    let (groups, rest) = out.as_chunks_mut::<GROUP_WIDTH>();
     for out in groups {
         for (half, rounded) in halves.iter_mut().enumerate() {
             // SAFETY: `blocks` starts at a group and lies within the rows, so this is a whole group.

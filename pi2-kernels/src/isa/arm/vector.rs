@@ -15,16 +15,16 @@ pub(super) type Ints = int32x4_t;
 pub(super) type Floats = float32x4_t;
 
 /// Armv8.0 alone.
-pub(super) struct Neon;
+pub(crate) struct Neon;
 /// With `sdot`.
-pub(super) struct Dotprod;
+pub(crate) struct Dotprod;
 /// With `smmla` and `usmmla`.
-pub(super) struct I8mm;
+pub(crate) struct I8mm;
 
 /// Sums of products of bytes, four to each 32-bit lane. The methods need the instructions.
 ///
 /// Below eight `BITS`, `weights` are at most 15 in magnitude and a sum takes at most eight steps.
-pub(super) trait Dot {
+pub(crate) trait Dot {
     type Sum: Copy + Zeroable;
 
     unsafe fn add<const BITS: usize>(sum: Self::Sum, weights: Bytes, x: Bytes) -> Self::Sum;

@@ -1,7 +1,7 @@
 //! Kernel sets for x86-64.
 
-pub(super) mod avx2;
-pub(super) mod avx512;
+pub(crate) mod avx2;
+pub(crate) mod avx512;
 
 use core::arch::x86_64::{__cpuid, __cpuid_count, _xgetbv};
 

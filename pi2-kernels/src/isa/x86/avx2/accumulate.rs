@@ -9,7 +9,7 @@ use bytemuck::cast;
 
 use super::coarse::{self, Coarse};
 use super::{prefetch, raise_peak, scales_for, splat_scale, two_blocks};
-use crate::format::{BLOCK, GROUP, LANES, block_bytes};
+use crate::format::{BLOCK, GROUP_WIDTH, LANES, block_bytes};
 use crate::rows::{RUN, Rows};
 
 /// Groups by which the prefetch leads in each row.
@@ -27,7 +27,7 @@ pub(in crate::isa::x86) trait Adder {
     unsafe fn add<const BITS: usize, const STREAM: bool>(
         group: &Group,
         cursor: &mut Cursor<STREAM>,
-        out: &mut [f32; GROUP],
+        out: &mut [f32; GROUP_WIDTH],
     );
 }
 
@@ -46,7 +46,7 @@ pub(in crate::isa::x86) struct Group<'a> {
 struct Avx2;
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe fn accumulate<const BITS: usize>(
+pub(crate) unsafe fn accumulate<const BITS: usize>(
     rows: Rows,
     weights: &[f32],
     blocks: Range<usize>,
@@ -57,7 +57,7 @@ pub(super) unsafe fn accumulate<const BITS: usize>(
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe fn accumulate_coarse(
+pub(crate) unsafe fn accumulate_coarse(
     rows: Rows,
     weights: &[f32],
     blocks: Range<usize>,
@@ -121,7 +121,7 @@ unsafe fn sum<A: Adder, const BITS: usize, const STREAM: bool>(
         }
         (pairs, _) => pairs,
     };
-    let (groups, alone) = out.as_chunks_mut::<GROUP>();
+    let (groups, alone) = out.as_chunks_mut::<GROUP_WIDTH>();
     let mut offset = blocks.start * size;
     for &row in rows.starts().iter().filter(|_| !STREAM) {
         // SAFETY: the caller has the instructions.
@@ -162,7 +162,7 @@ unsafe fn group<A: Adder, const BITS: usize, const STREAM: bool>(
     weights: &[f32],
     (offset, lead): (usize, usize),
     cursor: &mut Cursor<STREAM>,
-    out: &mut [f32; GROUP],
+    out: &mut [f32; GROUP_WIDTH],
 ) {
     // SAFETY: the caller's promises, and its instructions. A group starts with its eight scales.
     // A product is written for each row and one more, and then factors for each pair.
@@ -197,7 +197,7 @@ impl Adder for Avx2 {
     unsafe fn add<const BITS: usize, const STREAM: bool>(
         group: &Group,
         cursor: &mut Cursor<STREAM>,
-        out: &mut [f32; GROUP],
+        out: &mut [f32; GROUP_WIDTH],
     ) {
         // SAFETY: the caller's promises. A group has `BITS` vectors of levels.
         unsafe {

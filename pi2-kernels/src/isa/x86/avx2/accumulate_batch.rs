@@ -29,7 +29,7 @@ struct Factors {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe fn accumulate_batch(batch: Batch, blocks: Range<usize>, out: Cells) {
+pub(crate) unsafe fn accumulate_batch(batch: Batch, blocks: Range<usize>, out: Cells) {
     let mut tiles = [Tile::zeroed(); Batch::RUNS];
     for (column, block) in (0..).step_by(BLOCK).zip(blocks) {
         for (&run, tile) in batch.runs.iter().zip(&mut tiles) {

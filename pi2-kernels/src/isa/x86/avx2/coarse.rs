@@ -8,7 +8,7 @@ use bytemuck::cast;
 use super::accumulate::{Adder, Cursor, Group};
 use super::tile::nibbles;
 use super::{add_in_order, prefetch};
-use crate::format::{GROUP, LANES, block_bytes};
+use crate::format::{GROUP_WIDTH, LANES, block_bytes};
 
 /// Turns each lane's two 16-bit values into two bytes, twice over.
 #[inline]
@@ -27,7 +27,7 @@ impl Adder for Coarse {
     unsafe fn add<const BITS: usize, const STREAM: bool>(
         group: &Group,
         _: &mut Cursor<STREAM>,
-        out: &mut [f32; GROUP],
+        out: &mut [f32; GROUP_WIDTH],
     ) {
         const { assert!(BITS == 4 && !STREAM) };
         // SAFETY: the caller's promises.
@@ -41,7 +41,7 @@ impl Adder for Coarse {
 #[target_feature(enable = "avx2,fma")]
 unsafe fn add_group(
     &Group { rows, factors, offset, lead, scales, biases }: &Group,
-    out: &mut [f32; GROUP],
+    out: &mut [f32; GROUP_WIDTH],
 ) {
     const SHARE: usize = LANES * block_bytes(4) / 2;
     // Sums wrap on the way, but without the bias they end within 32 × 8 × 127.

@@ -36,13 +36,13 @@ pub(in crate::isa::x86) trait Multiplier {
 struct Avx2;
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: &mut [f32]) {
+pub(crate) unsafe fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: &mut [f32]) {
     // SAFETY: the caller's promises.
     unsafe { gemv_by::<Avx2, BITS>(rows, x, out) }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe fn gemm<const BITS: usize>(rows: Rows, x: Input, out: Cells) {
+pub(crate) unsafe fn gemm<const BITS: usize>(rows: Rows, x: Input, out: Cells) {
     // SAFETY: the caller's promises.
     unsafe { gemm_by::<Avx2, BITS>(rows, x, out) }
 }

@@ -6,17 +6,15 @@ use core::array::from_fn;
 use bytemuck::cast;
 
 use super::{prefetch, raise_peak, scales_for};
-use crate::format::{BLOCK, GROUP, LANES, block_bytes};
+use crate::format::{BLOCK, GROUP_WIDTH, LANES, block_bytes};
 use crate::input::InputGroup;
 use crate::isa::GgufOps;
 use crate::rows::{RUN, Rows};
 
-pub(super) const OPS: [GgufOps; 2] = [ops::<4>(), ops::<8>()];
-
 /// Groups by which the prefetch leads in each row of a weighted sum.
 const LEAD: usize = 2;
 
-const fn ops<const BITS: usize>() -> GgufOps {
+pub(crate) const fn ops<const BITS: usize>() -> GgufOps {
     GgufOps { interleaved_input: true, gemv: gemv::<BITS>, accumulate: accumulate::<BITS> }
 }
 
@@ -97,7 +95,7 @@ unsafe fn accumulate<const BITS: usize>(rows: Rows, weights: &[f32], out: &mut [
     let pairs = &pairs[..rows.len().div_ceil(2)];
     let mut products = [_mm256_setzero_ps(); RUN];
     let mut factors = [_mm256_setzero_si256(); RUN / 2];
-    let (groups, rest) = out.as_chunks_mut::<GROUP>();
+    let (groups, rest) = out.as_chunks_mut::<GROUP_WIDTH>();
     let mut offset = 0;
     for out in groups {
         let mut peak = _mm256_setzero_ps();

@@ -1,41 +1,26 @@
 //! AVX2 with FMA and F16C.
 
-pub(super) mod accumulate;
-pub(super) mod accumulate_batch;
+pub(crate) mod accumulate;
+pub(crate) mod accumulate_batch;
 mod coarse;
-pub(super) mod dot;
-mod gguf;
-pub(super) mod panel;
+pub(crate) mod dot;
+pub(crate) mod gguf;
+pub(crate) mod panel;
 mod quantize;
 pub(super) mod tile;
 
 use core::arch::x86_64::*;
 
 use crate::activation::Activation;
-use crate::isa::{Ops, Set, portable};
+use crate::isa::{Isa, Set};
 
 pub(in crate::isa) const SET: Set = Set {
     name: "avx2",
+    isa: Isa::Avx2,
     detect: super::has_avx2,
     one_stream: false,
     quantize: quantize::quantize,
     activate,
-    q2: Ops { gemv: dot::gemv::<2>, gemm: Some(dot::gemm::<2>), ..portable::SET.q2 },
-    q4: Ops {
-        gemv: dot::gemv::<4>,
-        gemm: Some(dot::gemm::<4>),
-        long_gemm: Some(panel::gemm),
-        accumulate: accumulate::accumulate::<4>,
-        accumulate_coarse: Some(accumulate::accumulate_coarse),
-        accumulate_batch: Some(accumulate_batch::accumulate_batch),
-    },
-    q8: Ops {
-        gemv: dot::gemv::<8>,
-        gemm: Some(dot::gemm::<8>),
-        accumulate: accumulate::accumulate::<8>,
-        ..portable::SET.q8
-    },
-    gguf: gguf::OPS,
 };
 
 #[target_feature(enable = "avx2")]

@@ -27,7 +27,7 @@ pub(in crate::isa::x86) type Multiply =
     unsafe fn(tiles: &[Tile], x: Input, group: usize, sums: &mut [Sums]);
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) unsafe fn gemm(rows: Rows, x: Input, out: Cells) {
+pub(crate) unsafe fn gemm(rows: Rows, x: Input, out: Cells) {
     // SAFETY: the caller's promises.
     unsafe { gemm_by::<4>([multiply::<true>, multiply::<false>], rows, x, out) }
 }

@@ -8,13 +8,13 @@ use bytemuck::cast;
 
 use super::avx2::accumulate::{Adder, Cursor, Group, accumulate_by};
 use super::avx2::prefetch;
-use crate::format::{GROUP, LANES, block_bytes};
+use crate::format::{GROUP_WIDTH, LANES, block_bytes};
 use crate::rows::Rows;
 
 struct Vnni;
 
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
-pub(super) unsafe fn accumulate(
+pub(crate) unsafe fn accumulate(
     rows: Rows,
     weights: &[f32],
     blocks: Range<usize>,
@@ -29,7 +29,7 @@ impl Adder for Vnni {
     unsafe fn add<const BITS: usize, const STREAM: bool>(
         group: &Group,
         cursor: &mut Cursor<STREAM>,
-        out: &mut [f32; GROUP],
+        out: &mut [f32; GROUP_WIDTH],
     ) {
         const { assert!(BITS == 4) };
         // SAFETY: the caller's promises.
@@ -97,7 +97,7 @@ fn multiply_add(sum: &mut __m512i, levels: __m512i, factors: __m512i) {
 /// Puts the sums in the order of the outputs, scales them and adds them to `out`.
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn store(group: &Group, [left, right]: Sums, out: &mut [f32; GROUP]) {
+fn store(group: &Group, [left, right]: Sums, out: &mut [f32; GROUP_WIDTH]) {
     // For each plane and each of two blocks: four outputs of that block and of the fourth after it,
     // then the next four of both.
     let untangle = |[a, b, c, d]: [__m512i; 4]| {

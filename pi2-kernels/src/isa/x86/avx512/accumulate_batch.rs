@@ -29,7 +29,7 @@ struct Factors {
 }
 
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
-pub(super) unsafe fn accumulate_batch(batch: Batch, blocks: Range<usize>, out: Cells) {
+pub(crate) unsafe fn accumulate_batch(batch: Batch, blocks: Range<usize>, out: Cells) {
     let mut tiles = [Tile::zeroed(); Batch::RUNS];
     let mut factors =
         [Factors { levels: [[0; FOLDED]; QUADS], scales: [0.0; FOLDED] }; Batch::RUNS];

@@ -13,7 +13,7 @@ use crate::rows::Rows;
 struct Vnni;
 
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
-pub(super) unsafe fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: &mut [f32]) {
+pub(crate) unsafe fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: &mut [f32]) {
     // SAFETY: the caller's promises.
     unsafe {
         match rows.stream() {
@@ -24,7 +24,7 @@ pub(super) unsafe fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: 
 }
 
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
-pub(super) unsafe fn gemm<const BITS: usize>(rows: Rows, x: Input, out: Cells) {
+pub(crate) unsafe fn gemm<const BITS: usize>(rows: Rows, x: Input, out: Cells) {
     // SAFETY: the caller's promises.
     unsafe { gemm_by::<Vnni, BITS>(rows, x, out) }
 }

@@ -15,7 +15,7 @@ use crate::input::{Input, InputGroup};
 use crate::output::Cells;
 use crate::rows::Rows;
 
-pub(super) unsafe fn gemm<const BITS: usize>(rows: Rows, x: Input, out: Cells) {
+pub(crate) unsafe fn gemm<const BITS: usize>(rows: Rows, x: Input, out: Cells) {
     // SAFETY: the caller's promises.
     unsafe { gemm_by::<BITS>([multiply::<BITS, true>, multiply::<BITS, false>], rows, x, out) }
 }
