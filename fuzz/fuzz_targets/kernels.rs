@@ -10,7 +10,8 @@ const MOST_WEIGHTS: usize = 1 << 17;
 
 #[derive(Arbitrary, Debug)]
 struct Case<'a> {
-    encoding: u8,
+    /// Of up and of plain matrices, of the gate, and of down.
+    encodings: [u8; 3],
     activation: u8,
     gated: bool,
     blocks: u8,
@@ -24,6 +25,7 @@ struct Case<'a> {
 struct Operands {
     bundle: BundleFormat,
     peak: f32,
+    /// The matrix, then the bundles.
     weights: Vec<u8>,
     gguf: Vec<u8>,
     gguf_input: Vec<u8>,
@@ -35,11 +37,22 @@ struct Operands {
 impl Operands {
     fn new(case: &Case) -> Result<Self, Error> {
         use Activation::*;
-        let encoding = [Encoding::Q2, Encoding::Q4, Encoding::Q8][usize::from(case.encoding % 3)];
+        let pick = |index: u8| Encoding::ALL[usize::from(index) % Encoding::ALL.len()];
+        let [encoding, gate, down] = case.encodings.map(pick);
         // FATReLU's jump would turn any rounding into a large difference.
-        let activation = [Relu, DRelu, FatRelu(0.0), Silu, Gelu, GeluErf];
+        let activation = [
+            Relu,
+            DRelu,
+            FatRelu(0.0),
+            Silu,
+            Gelu,
+            GeluErf,
+            SquaredRelu,
+            ClampedSwiglu { alpha: 1.702, limit: 0.05 },
+        ];
         let format = RowFormat::new(encoding, 32 * usize::from(1 + case.blocks % 20))?;
-        let bundle = BundleFormat::new(format, activation[usize::from(case.activation % 6)]);
+        let bundle = BundleFormat::new(format, activation[usize::from(case.activation % 8)]);
+        let bundle = bundle.with_gate(gate)?.with_down(down)?;
         let (rows, tokens) = (usize::from(1 + case.rows % 70), usize::from(1 + case.tokens % 40));
         // Any two sizes can be large. With all three, one case takes seconds under the sanitizer.
         let tokens = tokens.min(MOST_WEIGHTS / (rows * format.width())).max(1);
@@ -47,14 +60,17 @@ impl Operands {
         let mut bytes = case.bytes.iter().chain(&[0x80]).cycle();
         let mut next = || *bytes.next().unwrap();
 
-        let (peak, top) = (1.0 / width as f32, f32::from(1_u8 << (encoding.bits() - 1)));
-        let (mut weights, mut gguf) = (vec![0; rows * bundle.bytes()], Vec::new());
-        for row in weights.chunks_mut(format.bytes()) {
+        let (peak, mut weights, mut gguf) = (1.0 / width as f32, Vec::new(), Vec::new());
+        let parts = Vec::from_iter(bundle.gate().into_iter().chain([bundle.up(), bundle.down()]));
+        for format in [vec![format; rows], parts.repeat(rows)].concat() {
+            let (bits, mut row) = (format.encoding().bits(), vec![0; format.bytes()]);
+            let top = f32::from(1_u8 << (bits - 1));
             for index in 0..width / 32 {
                 let scale = Block::round_scale(f32::from(next() as i8) / 128.0 * peak / top);
-                let levels = [(); 32].map(|()| next() as i8 >> (8 - encoding.bits()));
-                format.write_block(row, index, Block { scale, levels })?;
+                let levels = [(); 32].map(|()| next() as i8 >> (8 - bits));
+                format.write_block(&mut row, index, Block { scale, levels })?;
             }
+            weights.extend(row);
         }
         // Scales of 1/512, as f16.
         for _ in 0..rows * width / 32 {
@@ -75,11 +91,12 @@ impl Operands {
     /// Each operation's name, result and tolerance.
     fn run(&self, kernels: Kernels) -> Result<Vec<(&'static str, Vec<f32>, f32)>, Error> {
         let Self { bundle, list, factors, .. } = self;
-        let (bundle, format, width) = (*bundle, bundle.row(), bundle.row().width());
+        let (bundle, format, width) = (*bundle, bundle.up(), bundle.width());
         let (rows, tokens) = (list.len(), self.x.len() / width);
-        let matrix = Matrix::new(format, &self.weights[..rows * format.bytes()])?;
+        let (matrix, bundles) = self.weights.split_at(rows * format.bytes());
+        let matrix = Matrix::new(format, matrix)?;
         // Apart, so that the sanitizer sees a read past any of them.
-        let bundles: Vec<_> = self.weights.chunks(bundle.bytes()).map(<[u8]>::to_vec).collect();
+        let bundles: Vec<_> = bundles.chunks(bundle.bytes()).map(<[u8]>::to_vec).collect();
         let bundles: Vec<_> = bundles.iter().map(Vec::as_slice).collect();
         let [mut own, mut shared] =
             [(); 2].map(|()| vec![InputGroup::ZERO; InputGroup::needed(tokens, width)]);

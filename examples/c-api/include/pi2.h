@@ -51,6 +51,12 @@
 // GELU by the error function.
 #define PI2_GELU_ERF 5
 
+// max(gate, 0) * max(gate, 0) * up.
+#define PI2_SQUARED_RELU 6
+
+// g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit) and u is up clamped to within limit.
+#define PI2_CLAMPED_SWIGLU 7
+
 // How a call ended. After any failure its handles stay usable, and its outputs mean nothing.
 typedef enum pi2_status {
   // It succeeded.
@@ -234,7 +240,7 @@ typedef struct pi2_row_format {
 
 // The shape of an FFN's neurons.
 typedef struct pi2_ffn_format {
-  // The shape of each row. Its width is the model's.
+  // The shape of each row, unless `gate_bits` or `down_bits` is set. Its width is the model's.
   struct pi2_row_format row;
   // PI2_RELU or one of its siblings.
   uint32_t activation;
@@ -244,6 +250,14 @@ typedef struct pi2_ffn_format {
   bool gated;
   // Whether gate or up has a bias. The down projection's is the caller's to add.
   bool biased;
+  // The bits of the gate's rows, or zero for those of `row`.
+  uint32_t gate_bits;
+  // The bits of the down projection's rows, or zero for those of `row`.
+  uint32_t down_bits;
+  // For PI2_CLAMPED_SWIGLU, or zero for gpt-oss's 1.702.
+  float alpha;
+  // For PI2_CLAMPED_SWIGLU, or zero for gpt-oss's 7.
+  float limit;
 } pi2_ffn_format;
 
 // Quantised rows, borrowed.

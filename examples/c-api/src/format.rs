@@ -19,6 +19,10 @@ pub const PI2_SILU: u32 = 3;
 pub const PI2_GELU: u32 = 4;
 /// GELU by the error function.
 pub const PI2_GELU_ERF: u32 = 5;
+/// max(gate, 0) * max(gate, 0) * up.
+pub const PI2_SQUARED_RELU: u32 = 6;
+/// g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit) and u is up clamped to within limit.
+pub const PI2_CLAMPED_SWIGLU: u32 = 7;
 
 /// The shape of a quantised row.
 #[derive(Clone, Copy)]
@@ -46,7 +50,7 @@ pub struct pi2_matrix {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct pi2_ffn_format {
-    /// The shape of each row. Its width is the model's.
+    /// The shape of each row, unless `gate_bits` or `down_bits` is set. Its width is the model's.
     pub row: pi2_row_format,
     /// PI2_RELU or one of its siblings.
     pub activation: u32,
@@ -56,13 +60,31 @@ pub struct pi2_ffn_format {
     pub gated: bool,
     /// Whether gate or up has a bias. The down projection's is the caller's to add.
     pub biased: bool,
+    /// The bits of the gate's rows, or zero for those of `row`.
+    pub gate_bits: u32,
+    /// The bits of the down projection's rows, or zero for those of `row`.
+    pub down_bits: u32,
+    /// For PI2_CLAMPED_SWIGLU, or zero for gpt-oss's 1.702.
+    pub alpha: f32,
+    /// For PI2_CLAMPED_SWIGLU, or zero for gpt-oss's 7.
+    pub limit: f32,
+}
+
+fn encoding(bits: u32) -> Result<Encoding> {
+    Encoding::from_id(bits).ok_or_else(|| Failure::argument("`bits` must be 2, 4 or 8"))
+}
+
+fn positive_or(value: f32, default: f32) -> Result<f32> {
+    match value {
+        0.0 => Ok(default),
+        0.0..=f32::MAX => Ok(value),
+        _ => Err(Failure::argument("`alpha` and `limit` must be finite and not negative")),
+    }
 }
 
 impl pi2_row_format {
     pub(crate) fn get(self) -> Result<RowFormat> {
-        let encoding = Encoding::from_bits(self.bits as usize);
-        let encoding = encoding.ok_or_else(|| Failure::argument("`bits` must be 2, 4 or 8"))?;
-        Ok(RowFormat::new(encoding, self.width)?)
+        Ok(RowFormat::new(encoding(self.bits)?, self.width)?)
     }
 }
 
@@ -86,9 +108,21 @@ impl pi2_ffn_format {
             PI2_SILU => Activation::Silu,
             PI2_GELU => Activation::Gelu,
             PI2_GELU_ERF => Activation::GeluErf,
+            PI2_SQUARED_RELU => Activation::SquaredRelu,
+            PI2_CLAMPED_SWIGLU => Activation::ClampedSwiglu {
+                alpha: positive_or(self.alpha, 1.702)?,
+                limit: positive_or(self.limit, 7.0)?,
+            },
             _ => return Err(Failure::argument("`activation` must be PI2_RELU or a sibling")),
         };
-        Ok(BundleFormat::new(self.row.get()?, activation).gated(self.gated).biased(self.biased))
+        let mut format = BundleFormat::new(self.row.get()?, activation).gated(self.gated);
+        if self.gate_bits != 0 {
+            format = format.with_gate(encoding(self.gate_bits)?)?;
+        }
+        if self.down_bits != 0 {
+            format = format.with_down(encoding(self.down_bits)?)?;
+        }
+        Ok(format.biased(self.biased))
     }
 }
 
@@ -103,4 +137,49 @@ pub extern "C" fn pi2_row_bytes(format: pi2_row_format) -> usize {
 #[unsafe(no_mangle)]
 pub extern "C" fn pi2_bundle_bytes(format: pi2_ffn_format) -> usize {
     format.get().map_or(0, BundleFormat::bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn encodings_and_activations_reach_the_kernels_format() {
+        let plain = pi2_ffn_format {
+            row: pi2_row_format { bits: 4, width: 64 },
+            activation: PI2_CLAMPED_SWIGLU,
+            threshold: 0.0,
+            gated: true,
+            biased: false,
+            gate_bits: 0,
+            down_bits: 0,
+            alpha: 0.0,
+            limit: 0.0,
+        };
+        let mixed = pi2_ffn_format { gate_bits: 2, down_bits: 8, ..plain };
+        let sizes =
+            |it: BundleFormat| [it.gate().unwrap(), it.up(), it.down()].map(RowFormat::bytes);
+        assert_eq!(
+            [plain, mixed].map(|it| it.get().ok().map(sizes)),
+            [Some([36; 3]), Some([20, 36, 68])]
+        );
+        for (format, activation) in [
+            (plain, Activation::GPT_OSS),
+            (
+                pi2_ffn_format { alpha: 1.0, limit: 2.0, ..plain },
+                Activation::ClampedSwiglu { alpha: 1.0, limit: 2.0 },
+            ),
+            (pi2_ffn_format { activation: PI2_SQUARED_RELU, ..plain }, Activation::SquaredRelu),
+        ] {
+            assert_eq!(format.get().ok().map(BundleFormat::activation), Some(activation));
+        }
+        for bad in [
+            pi2_ffn_format { down_bits: 5, ..plain },
+            pi2_ffn_format { gated: false, ..mixed },
+            pi2_ffn_format { limit: -1.0, ..plain },
+            pi2_ffn_format { alpha: f32::NAN, ..plain },
+        ] {
+            assert_eq!(pi2_bundle_bytes(bad), 0);
+        }
+    }
 }

@@ -231,7 +231,7 @@ pub unsafe extern "C" fn pi2_ffn(
             (
                 slice("bundles", bundles.cast::<u8>(), [neurons, format.bytes()])?,
                 slice("selected", selected, [1, count])?,
-                slice_mut("out", out, [1, format.row().width()])?,
+                slice_mut("out", out, [1, format.width()])?,
             )
         };
         let mut run: [&[u8]; 256] = [&[]; _];

@@ -33,7 +33,7 @@ impl Flash {
         let layer = LayerId(layer);
         let bank = self.lock().0.banks().find(|bank| bank.layer == layer).copied();
         let bank = bank.ok_or(pi2_sched::Error::NoSuchLayer(layer)).map_err(Error::wrap)?;
-        Ok(FlashFfn { flash: self.clone(), layer, width: bank.format.row().width() })
+        Ok(FlashFfn { flash: self.clone(), layer, width: bank.format.width() })
     }
 
     /// What the engine has done since this was last called.

@@ -86,21 +86,21 @@ fn products(row: u32, at: vec2u, first: u32) -> vec4f {
 }
 
 // The products of the first input row and of the second, if there is one.
-var<workgroup> parts: array<mat2x4f, GROUP>;
+var<workgroup> parts: array<mat2x4f, WORKGROUP_SIZE>;
 
 // A workgroup for each neuron and tile.
-@compute @workgroup_size(GROUP)
+@compute @workgroup_size(WORKGROUP_SIZE)
 fn gate_and_up(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {
     let start = bundle(id.x);
     var sum = mat2x4f();
-    for (var n = lane; locate(n).x < BLOCKS; n += GROUP) {
+    for (var n = lane; locate(n).x < BLOCKS; n += WORKGROUP_SIZE) {
         sum[0] += products(start + BIAS_BYTES, locate(n), id.y * TILE);
         if INPUT_ROWS == 2u {
             sum[1] += products(start + BIAS_BYTES + ROW_BYTES, locate(n), id.y * TILE);
         }
     }
     parts[lane] = sum;
-    for (var half = GROUP / 2u; half > 0u; half /= 2u) {
+    for (var half = WORKGROUP_SIZE / 2u; half > 0u; half /= 2u) {
         workgroupBarrier();
         if lane < half {
             parts[lane] += parts[lane + half];
@@ -132,7 +132,7 @@ fn store(quad: u32, tokens: u32, sum: mat4x4f) {
 }
 
 // A thread for each word of the down row, tile and slice.
-@compute @workgroup_size(GROUP)
+@compute @workgroup_size(WORKGROUP_SIZE)
 fn down(@builtin(global_invocation_id) id: vec3u) {
     let at = locate(id.x);
     if at.x >= BLOCKS {
@@ -164,21 +164,21 @@ fn down(@builtin(global_invocation_id) id: vec3u) {
     }
 }
 
-var<workgroup> totals: array<vec4f, GROUP>;
+var<workgroup> totals: array<vec4f, WORKGROUP_SIZE>;
 
 // Eight threads for each four outputs, each with an eighth of the slices.
-@compute @workgroup_size(GROUP)
+@compute @workgroup_size(WORKGROUP_SIZE)
 fn total(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {
     let count = task.tokens * QUADS;
     let quad = id.x * 8u + lane % 8u;
     var sum = vec4f();
-    for (var slice = lane / 8u; slice < task.slices; slice += GROUP / 8u) {
+    for (var slice = lane / 8u; slice < task.slices; slice += WORKGROUP_SIZE / 8u) {
         sum += sums[slice * count + quad];
     }
     totals[lane] = sum;
     workgroupBarrier();
     if lane < 8u {
-        for (var other = lane + 8u; other < GROUP; other += 8u) {
+        for (var other = lane + 8u; other < WORKGROUP_SIZE; other += 8u) {
             sum += totals[other];
         }
         sums[quad] = sum;

@@ -5,7 +5,7 @@ use pi2_sched::kernels::{Activation, BLOCK, BundleFormat, Encoding};
 /// Tokens that a batch takes together. One token alone is a tile of its own.
 pub const TILE: usize = 4;
 /// Threads in a workgroup.
-const GROUP: usize = 64;
+const WORKGROUP_SIZE: usize = 64;
 
 pub struct Program {
     pub format: BundleFormat,
@@ -21,7 +21,7 @@ pub fn stride(format: BundleFormat) -> usize {
 /// The source for this format, or `None` if there are no shaders for it.
 pub fn source(format: BundleFormat, tile: usize) -> Option<String> {
     let row = format.row();
-    if !matches!(row.encoding(), Encoding::Q4 | Encoding::Q8) {
+    if format.is_mixed() || !matches!(row.encoding(), Encoding::Q4 | Encoding::Q8) {
         return None;
     }
     let input_rows = 1 + usize::from(format.is_gated());
@@ -32,7 +32,7 @@ pub fn source(format: BundleFormat, tile: usize) -> Option<String> {
         ("BIAS_BYTES", format.head_bytes() - row.bytes()),
         ("STRIDE", stride(format)),
         ("TILE", tile),
-        ("GROUP", GROUP),
+        ("WORKGROUP_SIZE", WORKGROUP_SIZE),
     ];
     let constants = constants.map(|(name, value)| format!("const {name} = {value}u;\n")).concat();
     let (body, shaders) = (activation(format.activation())?, include_str!("ffn.wgsl"));
@@ -91,12 +91,27 @@ impl Program {
         let words = (row.width() / BLOCK).next_multiple_of(8) * row.encoding().bits();
         let grids = [
             [neurons, tiles, 1],
-            [words.div_ceil(GROUP), tiles, slices],
+            [words.div_ceil(WORKGROUP_SIZE), tiles, slices],
             [tokens * row.width() / BLOCK, 1, 1],
         ];
         for (stage, [x, y, z]) in self.stages.iter().zip(grids) {
             pass.set_pipeline(stage);
             pass.dispatch_workgroups(x as u32, y as u32, z as u32);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn formats_without_shaders_are_declined() {
+        let row = pi2_sched::kernels::RowFormat::new(Encoding::Q4, 64).unwrap();
+        let runs = |format| source(format, 1).is_some();
+        let with = |activation| BundleFormat::new(row, activation);
+        assert!(runs(with(Activation::Silu)));
+        assert!(!runs(with(Activation::Silu).with_down(Encoding::Q8).unwrap()));
+        assert!(!runs(with(Activation::SquaredRelu)) && !runs(with(Activation::GPT_OSS)));
     }
 }

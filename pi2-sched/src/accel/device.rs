@@ -28,6 +28,8 @@ pub trait Accelerator: Send {
     fn limits(&self) -> Limits;
 
     /// What neurons of this encoding, width and activation cost, or `None` to leave them to the CPU.
+    /// A device that takes gate, up and down in one encoding must decline a format that
+    /// [is mixed](BundleFormat::is_mixed).
     fn support(&self, format: BundleFormat) -> Option<Support>;
 
     /// Takes some weights. Work on other slots may be in flight, but none on this one.

@@ -20,7 +20,7 @@ use crate::error::Error;
 use crate::workers::{Inline, Workers, try_for_each};
 
 /// The most inputs whose correlations are modelled together, which bounds time and memory.
-const GROUP: usize = 1536;
+const MAX_CORRELATED: usize = 1536;
 /// Rows in one task: whole blocks, whichever way those run.
 const TASK: usize = 3 * BLOCK;
 
@@ -66,7 +66,7 @@ impl<'a> Compensator<'a> {
         aims: bool,
     ) -> Result<Self, Error> {
         let width = inputs.nrows();
-        let size = width.div_ceil(width.div_ceil(GROUP)).next_multiple_of(BLOCK);
+        let size = width.div_ceil(width.div_ceil(MAX_CORRELATED)).next_multiple_of(BLOCK);
         let group = |first: usize| {
             let columns = first..width.min(first + size);
             let (x, size) = (inputs.slice(s![columns.clone(), ..]), columns.len());

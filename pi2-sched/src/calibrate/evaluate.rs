@@ -32,6 +32,7 @@ pub(super) struct Front {
 }
 
 pub(super) struct Rows {
+    pub format: RowFormat,
     pub bytes: Vec<u8>,
     pub biases: Vec<f32>,
 }
@@ -40,17 +41,18 @@ impl Front {
     pub fn of(bank: &Bank, neurons: Range<usize>) -> Result<Self, Error> {
         let format = bank.info().format;
         let biases = gather(bank, neurons.clone(), |neuron| neuron.biases)?;
-        let rows = |part: Part, index: usize| {
+        let rows = |row: RowFormat, part: Part, index: usize| {
             let stored = biases.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
             let stored = stored.skip(index).step_by(1 + usize::from(format.is_gated()));
             let biases = stored.chain(std::iter::repeat(0.0)).take(neurons.len()).collect();
-            gather(bank, neurons.clone(), part).map(|bytes| Rows { bytes, biases })
+            gather(bank, neurons.clone(), part).map(|bytes| Rows { format: row, bytes, biases })
         };
-        Ok(match format.is_gated() {
-            true => {
-                Self { format, first: rows(|it| it.gate, 0)?, second: Some(rows(|it| it.up, 1)?) }
+        let up = |index| rows(format.up(), |it| it.up, index);
+        Ok(match format.gate() {
+            Some(gate) => {
+                Self { format, first: rows(gate, |it| it.gate, 0)?, second: Some(up(1)?) }
             }
-            false => Self { format, first: rows(|it| it.up, 0)?, second: None },
+            None => Self { format, first: up(0)?, second: None },
         })
     }
 }
@@ -113,7 +115,7 @@ impl Calibrator<'_> {
         weights: Weights,
         x: &[f32],
     ) -> Result<Vec<f32>, Error> {
-        let (neurons, width) = (weights.neurons(format)?, format.row().width());
+        let (neurons, width) = (weights.neurons(format)?, format.width());
         let mut out = vec![0.0; tokens(x, width)? * width];
         let down = columns(weights.down, neurons).reversed_axes();
         for (x, out) in x.chunks(TOKENS * width).zip(out.chunks_mut(TOKENS * width)) {
@@ -177,7 +179,7 @@ impl Calibrator<'_> {
         x: &[f32],
         selected: Option<&[bool]>,
     ) -> Result<Vec<f32>, Error> {
-        let (row, neurons) = (bank.info().format.row(), bank.info().neurons);
+        let (row, neurons) = (bank.info().format.down(), bank.info().neurons);
         let mut out = vec![0.0; tokens(x, row.width())? * row.width()];
         for run in runs(neurons).filter(|_| !x.is_empty()) {
             let mut hidden = self.hidden(&Front::of(bank, run.clone())?, x)?;
@@ -204,11 +206,16 @@ impl Calibrator<'_> {
 
     /// Each neuron's output for each token, by the kernels that an engine uses.
     pub(super) fn hidden(&self, front: &Front, x: &[f32]) -> Result<Vec<f32>, Error> {
-        let (row, neurons) = (front.format.row(), front.first.biases.len());
-        let mut hidden = vec![0.0; x.len() / row.width() * neurons];
-        self.each_run(x, row.width(), &mut hidden, neurons, |x, first| {
+        let (width, neurons) = (front.format.width(), front.first.biases.len());
+        let mut hidden = vec![0.0; x.len() / width * neurons];
+        self.each_run(x, width, &mut hidden, neurons, |x, first| {
             let project = |rows: &Rows, out: &mut [f32]| {
-                matmul(&Inline, self.kernels, x, &mut [(Matrix::new(row, &rows.bytes)?, out)])?;
+                matmul(
+                    &Inline,
+                    self.kernels,
+                    x,
+                    &mut [(Matrix::new(rows.format, &rows.bytes)?, out)],
+                )?;
                 out.chunks_mut(neurons).for_each(|token| add(token, &rows.biases));
                 Ok::<_, Error>(())
             };
@@ -229,8 +236,7 @@ impl Calibrator<'_> {
         x: &[f32],
         finish: impl Fn(&[f32], &mut [T]) + Sync,
     ) -> Result<Vec<T>, Error> {
-        let (shape, weights, width) =
-            (predictor.shape(), predictor.to_bytes(), format.row().width());
+        let (shape, weights, width) = (predictor.shape(), predictor.to_bytes(), format.width());
         let mut out = vec![T::default(); tokens(x, width)? * shape.neurons];
         self.each_run(x, width, &mut out, shape.neurons, |x, out| {
             let groups = InputGroup::needed(x.tokens(), shape.rank().unwrap_or(0));

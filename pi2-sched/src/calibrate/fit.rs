@@ -73,7 +73,7 @@ impl Fitter<'_> {
     pub fn product(&self, up: &Rows, gains: &[f32]) -> Result<Predictor, Error> {
         let compensator = self.compensator(&self.inputs)?;
         // Two bits would lose more by misjudging neurons than eight bits save in rounding.
-        let is_precise = self.front.format.row().encoding() == Encoding::Q8;
+        let is_precise = super::has_precise_front(self.front.format);
         let encoding = if is_precise { Encoding::Q4 } else { Encoding::Q2 };
         let copy = |exact: &Rows| {
             let (format, rows) = self.round_copy(&compensator, exact, encoding)?;
@@ -152,7 +152,7 @@ impl Fitter<'_> {
     }
 
     fn exact_rows(&self, rows: &Rows, run: std::ops::Range<usize>) -> Result<Vec<f32>, Error> {
-        let format = self.front.format.row();
+        let format = rows.format;
         let rows = &rows.bytes[run.start * format.bytes()..run.end * format.bytes()];
         self.calibrator.dequantize(format, rows)
     }
@@ -209,7 +209,7 @@ impl Fitter<'_> {
         rows: &[u8],
         features: &Centered,
     ) -> Result<Vec<f32>, Error> {
-        let row = self.front.format.row();
+        let row = self.front.first.format;
         let exact = self.products(row, &self.front.first.bytes, &self.inputs.probes())?;
         let estimates = self.products(format, rows, &features.probes())?;
         let length = |(exact, estimates): (&Vec<f32>, &Vec<f32>)| {
@@ -227,7 +227,7 @@ impl Fitter<'_> {
         features: &Centered,
         gains: &[f32],
     ) -> Result<Vec<f32>, Error> {
-        let wanted = self.products(self.front.format.row(), &exact.bytes, &self.inputs.mean)?;
+        let wanted = self.products(exact.format, &exact.bytes, &self.inputs.mean)?;
         let given = self.products(format, rows, &features.mean)?;
         let bias = |neuron: usize| {
             gains[neuron] * (wanted[neuron][0] + exact.biases[neuron]) - given[neuron][0]

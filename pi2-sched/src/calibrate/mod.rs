@@ -31,7 +31,7 @@ mod samples;
 mod search;
 
 pub use order::Order;
-use pi2_kernels::{BundleFormat, Encoding, Kernels, RowFormat};
+use pi2_kernels::{BundleFormat, Kernels, RowFormat};
 pub use samples::Samples;
 
 use self::algebra::{all_finite, columns, relative_error};
@@ -104,16 +104,16 @@ impl<'w> Calibrator<'w> {
         weights: Weights,
         samples: Samples,
     ) -> Result<Bank, Error> {
-        let width = format.row().width();
+        let width = format.width();
         let fitted = samples.check(width, width)?;
-        let mut bank = match format.row().encoding() {
-            Encoding::Q8 => self.nearest(format, weights)?,
-            _ => {
-                let mut bank = self.round_front(format, weights, samples)?;
-                self.round_down(&mut bank, weights, samples, fitted)?;
-                bank
-            }
+        let mut bank = match has_precise_front(format) {
+            true => self.nearest(format, weights)?,
+            false => self.round_front(format, weights, samples)?,
         };
+        // Down makes up for the errors before it, even at eight bits.
+        if !has_precise_front(format) || !is_precise(format.down()) {
+            self.round_down(&mut bank, weights, samples, fitted)?;
+        }
         self.measure(&mut bank, weights, &samples.exact_inputs()[fitted * width..])?;
         Ok(bank)
     }
@@ -138,7 +138,7 @@ impl<'w> Calibrator<'w> {
         samples: Samples,
     ) -> Result<(), Error> {
         let info = bank.info();
-        let width = info.format.row().width();
+        let width = info.format.width();
         expect("neurons of the weights", info.neurons, weights.neurons(info.format)?)?;
         if info.reordered {
             return Err(Error::Invalid("requantise a bank before it is reordered"));
@@ -208,16 +208,18 @@ impl<'w> Calibrator<'w> {
         weights: Weights,
         samples: Samples,
     ) -> Result<Bank, Error> {
-        let (neurons, row) = (weights.neurons(format)?, format.row());
-        let matrices: Vec<_> =
-            [weights.up].into_iter().chain(weights.gate).map(|it| (row, it)).collect();
+        let neurons = weights.neurons(format)?;
+        let matrices: Vec<_> = [(format.up(), weights.up)]
+            .into_iter()
+            .chain(format.gate().zip(weights.gate))
+            .collect();
         let rounded = self.matrices(&matrices, samples.targets(None))?;
         let mut bundles = vec![0; neurons * format.bytes()];
         for (neuron, bundle) in bundles.chunks_mut(format.bytes()).enumerate() {
             let parts = format.split_mut(bundle)?;
             weights.write_biases(neuron, parts.biases);
             for (part, rows) in [parts.up, parts.gate].into_iter().zip(&rounded) {
-                part.copy_from_slice(&rows[neuron * row.bytes()..][..row.bytes()]);
+                part.copy_from_slice(&rows[neuron * part.len()..][..part.len()]);
             }
         }
         Bank::from_bundles(format, bundles)
@@ -232,7 +234,7 @@ impl<'w> Calibrator<'w> {
         fitted: usize,
     ) -> Result<(), Error> {
         let BankInfo { format, neurons, .. } = bank.info();
-        let (row, width) = (format.row(), format.row().width());
+        let (row, width) = (format.down(), format.width());
         finite(weights.down)?;
         let (fitted, exact) = (..fitted * width, samples.exact_inputs());
         let targets = match samples.targets {
@@ -260,6 +262,16 @@ impl<'w> Calibrator<'w> {
         }
         Ok(())
     }
+}
+
+/// Whether fitting has little to gain over plain rounding.
+fn is_precise(row: RowFormat) -> bool {
+    row.encoding().bits() >= 8
+}
+
+/// The same for both gate and up.
+fn has_precise_front(format: BundleFormat) -> bool {
+    format.gate().is_none_or(is_precise) && is_precise(format.up())
 }
 
 fn finite(weights: &[f32]) -> Result<(), Error> {

@@ -27,7 +27,7 @@ impl Calibrator<'_> {
     /// not finite, or a setting that is out of range.
     pub fn predict(&self, bank: &mut Bank, samples: Samples) -> Result<(), Error> {
         let (format, neurons) = (bank.info().format, bank.info().neurons);
-        let (width, sparse) = (format.row().width(), format.activation().is_sparse());
+        let (width, sparse) = (format.width(), format.activation().is_sparse());
         self.check()?;
         let fitted = samples.check(width, width)? * width;
         if !sparse && self.sparsity.is_none() && bank.predictor.is_none() {
@@ -142,7 +142,7 @@ impl Calibrator<'_> {
 
 /// The ranks worth trying: those at which a predictor is smaller than a 2-bit copy of the gate.
 fn ranks(format: BundleFormat, neurons: usize) -> Result<Vec<usize>, Error> {
-    let width = format.row().width();
+    let width = format.width();
     let bytes = |encoding, width| RowFormat::new(encoding, width).map(RowFormat::bytes);
     let mut ranks = Vec::new();
     for rank in [1, 2, 3, 4].map(|sixteenths| (sixteenths * width / 16).next_multiple_of(BLOCK)) {
@@ -171,7 +171,7 @@ fn share(flags: impl Iterator<Item = bool>) -> Option<f32> {
 
 /// How much one unit of each neuron's output moves the FFN's.
 fn down_lengths(calibrator: &Calibrator, bank: &Bank) -> Result<Vec<f32>, Error> {
-    let (row, mut lengths) = (bank.info().format.row(), Vec::new());
+    let (row, mut lengths) = (bank.info().format.down(), Vec::new());
     for run in runs(bank.info().neurons) {
         let rows = calibrator.dequantize(row, &gather(bank, run, |it| it.down)?)?;
         let length = |row: &[f32]| row.iter().map(|weight| weight * weight).sum::<f32>().sqrt();

@@ -27,9 +27,11 @@ pub(crate) const MAX_BANKS: u32 = 1 << 16;
 /// The most neurons in a bank, and the most weights in a row.
 pub(crate) const MAX_SIZE: usize = 1 << 20;
 
-/// A description is this many little-endian words. Later versions may add more, up to `MAX_WORDS`,
-/// and set a flag if a reader has to understand them.
-const WORDS: usize = 17;
+/// A description is at least `MIN_WORDS` little-endian words. This version knows `WORDS`, and leaves
+/// out those at the end that are zero. Later versions may add more, up to `MAX_WORDS`, and set a
+/// flag if a reader has to understand them.
+const MIN_WORDS: usize = 17;
+const WORDS: usize = 21;
 const MAX_WORDS: usize = 128;
 
 const GATED: u32 = 1;
@@ -38,7 +40,8 @@ const PROFILED: u32 = 1 << 2;
 const REORDERED: u32 = 1 << 3;
 const RECTIFIED: u32 = 1 << 4;
 const PRODUCT: u32 = 1 << 5;
-const KNOWN_FLAGS: u32 = (1 << 6) - 1;
+const MIXED: u32 = 1 << 7;
+const KNOWN_FLAGS: u32 = GATED | BIASED | PROFILED | REORDERED | RECTIFIED | PRODUCT | MIXED;
 
 /// What calibration measured on samples that it held out.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -103,10 +106,10 @@ impl BankInfo {
     pub fn read<S: Storage, C: Clock>(pack: &mut Pack<S, C>, bank: BankId) -> Result<Self, Error> {
         let section = pack.section(BANK, bank.0)?.ok_or(Error::NoSuchBank(bank))?;
         let mut bytes = [0; 4 * MAX_WORDS];
-        let bytes = (usize::try_from(section.len()).ok())
-            .and_then(|len| bytes.get_mut(..len).filter(|_| len >= 4 * WORDS))
+        let stored = (usize::try_from(section.len()).ok())
+            .and_then(|len| bytes.get_mut(..len).filter(|_| len >= 4 * MIN_WORDS))
             .ok_or(Error::Bank(bank, "a description of the wrong size"))?;
-        pack.read(&section, bytes)?;
+        pack.read(&section, stored)?;
         let words = core::array::from_fn(|i| u32::from_le_bytes(bytes.as_chunks().0[i]));
         Self::decode(words).map_err(|what| Error::Bank(bank, what))
     }
@@ -146,8 +149,9 @@ impl BankInfo {
     }
 
     fn decode(words: [u32; WORDS]) -> Result<Self, &'static str> {
-        let [flags, layer, neurons, width, bits, activation, parameter, usage, ..] = words;
-        let [.., rank, projection_bits, score_bits, threshold, max_share, a, b, c, d] = words;
+        let [flags, layer, neurons, width, up, activation, parameter, usage, rest @ ..] = words;
+        let [rank, projection, scores, threshold, max_share, a, b, c, d, rest @ ..] = rest;
+        let [_, gate, down, alpha] = rest;
         if flags & !KNOWN_FLAGS != 0 {
             return Err("a feature that this version does not know");
         }
@@ -156,10 +160,15 @@ impl BankInfo {
                 .filter(|size| (1..=MAX_SIZE).contains(size))
                 .ok_or("an impossible size")
         };
-        let row = |bits: u32, width: u32| {
-            let encoding =
-                Encoding::from_bits(bits as usize).ok_or("an unknown weight encoding")?;
-            RowFormat::new(encoding, size(width)?).map_err(|_| "a width that is no multiple of 32")
+        let encoding = |id: u32| Encoding::from_id(id).ok_or("an unknown weight encoding");
+        let row = |id: u32, width: u32| {
+            RowFormat::new(encoding(id)?, size(width)?)
+                .map_err(|_| "a width that is no multiple of 32")
+        };
+        let positive = |word: u32| {
+            Some(f32::from_bits(word))
+                .filter(|it| *it > 0.0 && it.is_finite())
+                .ok_or("a setting that is out of range")
         };
         let activation = match activation {
             0 => Activation::Relu,
@@ -168,16 +177,24 @@ impl BankInfo {
             3 => Activation::Silu,
             4 => Activation::Gelu,
             5 => Activation::GeluErf,
+            6 => Activation::SquaredRelu,
+            7 => Activation::ClampedSwiglu { alpha: positive(alpha)?, limit: positive(parameter)? },
             _ => return Err("an unknown activation"),
         };
+        let mut format = BundleFormat::new(row(up, width)?, activation);
+        if flags & MIXED != 0 {
+            let (gate, down) = (encoding(gate)?, encoding(down)?);
+            format = (format.with_gate(gate).and_then(|format| format.with_down(down)))
+                .map_err(|_| "a width that does not suit its encodings")?;
+        }
         let neurons = size(neurons)?;
-        let predictor = match score_bits {
+        let predictor = match scores {
             0 => None,
             _ => Some(PredictorShape {
                 neurons,
-                projection: (rank != 0).then(|| row(projection_bits, width)).transpose()?,
+                projection: (rank != 0).then(|| row(projection, width)).transpose()?,
                 rectified: flags & RECTIFIED != 0,
-                scores: row(score_bits, if rank == 0 { width } else { rank })?,
+                scores: row(scores, if rank == 0 { width } else { rank })?,
                 product: flags & PRODUCT != 0,
             }),
         };
@@ -191,9 +208,7 @@ impl BankInfo {
             [a, b, c, d].map(|word| Some(f32::from_bits(word)).filter(|value| !value.is_nan()));
         Ok(Self {
             layer: LayerId(layer),
-            format: BundleFormat::new(row(bits, width)?, activation)
-                .gated(flags & GATED != 0)
-                .biased(flags & BIASED != 0),
+            format: format.gated(flags & GATED != 0).biased(flags & BIASED != 0),
             neurons,
             usage,
             predictor,
@@ -216,39 +231,50 @@ impl BankInfo {
             (REORDERED, self.reordered),
             (RECTIFIED, predictor.is_some_and(|it| it.rectified)),
             (PRODUCT, predictor.is_some_and(|it| it.product)),
+            (MIXED, format.is_mixed()),
         ];
-        let (activation, parameter) = match format.activation() {
-            Activation::Relu => (0, 0.0),
-            Activation::DRelu => (1, 0.0),
-            Activation::FatRelu(threshold) => (2, threshold),
-            Activation::Silu => (3, 0.0),
-            Activation::Gelu => (4, 0.0),
-            Activation::GeluErf => (5, 0.0),
-            _ => (u32::MAX, 0.0),
+        let (activation, parameter, alpha) = match format.activation() {
+            Activation::Relu => (0, 0.0, 0.0),
+            Activation::DRelu => (1, 0.0, 0.0),
+            Activation::FatRelu(threshold) => (2, threshold, 0.0),
+            Activation::Silu => (3, 0.0, 0.0),
+            Activation::Gelu => (4, 0.0, 0.0),
+            Activation::GeluErf => (5, 0.0, 0.0),
+            Activation::SquaredRelu => (6, 0.0, 0.0),
+            Activation::ClampedSwiglu { alpha, limit } => (7, limit, alpha),
+            _ => (u32::MAX, 0.0, 0.0),
         };
         let size = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
-        let bits = |row: Option<RowFormat>| row.map_or(0, |row| size(row.encoding().bits()));
+        let id = |row: Option<RowFormat>| row.map_or(0, |row| row.encoding().id());
+        let if_mixed = |row: RowFormat| id(format.is_mixed().then_some(row));
         let measured = |value: Option<f32>| value.map_or(u32::MAX, f32::to_bits);
         let words = [
             flags.iter().filter(|flag| flag.1).map(|flag| flag.0).sum(),
             self.layer.0,
             size(self.neurons),
-            size(format.row().width()),
-            bits(Some(format.row())),
+            size(format.width()),
+            format.up().encoding().id(),
             activation,
             parameter.to_bits(),
             self.usage.to_bits(),
             size(predictor.and_then(PredictorShape::rank).unwrap_or(0)),
-            bits(predictor.and_then(|it| it.projection)),
-            bits(predictor.map(|it| it.scores)),
+            id(predictor.and_then(|it| it.projection)),
+            id(predictor.map(|it| it.scores)),
             self.threshold.to_bits(),
             self.max_share.to_bits(),
             measured(quality.recall),
             measured(quality.selected_share),
             measured(quality.quantization_error),
             measured(quality.prediction_error),
+            0,
+            if_mixed(format.gate().unwrap_or(format.up())),
+            if_mixed(format.down()),
+            alpha.to_bits(),
         ];
-        Self::decode(words).map(|_| words.iter().flat_map(|word| word.to_le_bytes()).collect())
+        let len =
+            words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1).max(MIN_WORDS);
+        Self::decode(words)
+            .map(|_| words[..len].iter().flat_map(|word| word.to_le_bytes()).collect())
     }
 }
 

@@ -82,6 +82,12 @@ impl Ffn {
                 Activation::Relu => gate.max(0.0) * up,
                 Activation::DRelu => gate.max(0.0) * up.max(0.0),
                 Activation::FatRelu(least) => f64::from(gate >= least.into()) * gate * up,
+                Activation::SquaredRelu => gate.max(0.0).powi(2) * up,
+                Activation::ClampedSwiglu { alpha, limit } => {
+                    let (alpha, limit) = (f64::from(alpha), f64::from(limit));
+                    let gate = gate.min(limit);
+                    (up.clamp(-limit, limit) + 1.0) * gate / (1.0 + (-alpha * gate).exp())
+                }
                 Activation::Silu => gate / (1.0 + (-gate).exp()) * up,
                 _ => {
                     let inner = 0.797_884_56 * (gate + 0.044_715 * gate.powi(3));

@@ -1,6 +1,7 @@
 //! Calibration, judged on inputs that it never saw against the same arithmetic in f64.
 
 mod ffn;
+mod formats;
 
 use ffn::{Ffn, NEURONS, Random, WIDTH, engine, error, image, run, tokens};
 use pi2_sched::calibrate::{Calibrator, Order, Samples};

@@ -32,7 +32,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::task::Poll;
 use std::time::Duration;
 
-use pi2_kernels::{BundleFormat, Encoding, Matrix};
+use pi2_kernels::{BundleFormat, Matrix};
 
 use self::driver::{Driver, Reply, Task, Weights};
 use self::program::{Batch, Kind, OVERFLOW, Shape};
@@ -238,11 +238,11 @@ impl Accelerator for Qnn {
     }
 
     fn support(&self, format: BundleFormat) -> Option<Support> {
-        let (row, known) = (format.row(), program::is_supported(format.activation()));
+        let row = format.row();
         // The bundle, and in the graph its two input rows and eight bits of down.
         let neuron_bytes = (format.bytes() + 2 * row.bytes() + row.width() * 9 / 8) as u64;
         let support = Support { neuron_bytes, stream_neurons: SLOT_WEIGHTS / 3 / row.width() };
-        (known && matches!(row.encoding(), Encoding::Q4 | Encoding::Q8)).then_some(support)
+        program::is_supported(format).then_some(support)
     }
 
     fn load(&mut self, load: &Load, workers: &dyn Workers) -> Result<(), Fault> {

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::rc::Rc;
 
 use half::f16;
-use pi2_kernels::{Activation, BundleFormat, RowFormat};
+use pi2_kernels::{Activation, BundleFormat, Encoding, RowFormat};
 
 use super::BAD_WEIGHTS;
 use super::library::{Builder, Data, Graph, Library, Value};
@@ -67,9 +67,11 @@ impl Shape {
     }
 }
 
-pub(super) fn is_supported(activation: Activation) -> bool {
+pub(super) fn is_supported(format: BundleFormat) -> bool {
     use Activation::*;
-    matches!(activation, Relu | DRelu | FatRelu(_) | Silu | Gelu | GeluErf)
+    matches!(format.activation(), Relu | DRelu | FatRelu(_) | Silu | Gelu | GeluErf)
+        && matches!(format.row().encoding(), Encoding::Q4 | Encoding::Q8)
+        && !format.is_mixed()
 }
 
 struct Recipe<'a> {
@@ -231,4 +233,19 @@ impl Program {
 /// Whether a value is infinite, NaN or the largest, which is where a device may saturate.
 fn overflows(values: &[f16]) -> bool {
     values.iter().fold(0, |peak, it| peak.max(it.to_bits() & 0x7fff)) >= f16::MAX.to_bits()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn formats_without_a_graph_are_declined() {
+        let row = RowFormat::new(Encoding::Q4, 64).unwrap();
+        let with = |activation| BundleFormat::new(row, activation);
+        assert!(is_supported(with(Activation::Silu)));
+        assert!(!is_supported(with(Activation::Silu).with_down(Encoding::Q8).unwrap()));
+        assert!(!is_supported(with(Activation::SquaredRelu)));
+        assert!(!is_supported(with(Activation::GPT_OSS)));
+    }
 }

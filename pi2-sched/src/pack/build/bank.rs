@@ -40,7 +40,7 @@ impl<'a> Weights<'a> {
 
     /// The number of neurons, if these are weights for `format`.
     pub(crate) fn neurons(&self, format: BundleFormat) -> Result<usize, Error> {
-        let width = format.row().width();
+        let width = format.width();
         let neurons = self.up.len().div_ceil(width).max(1);
         let matrices = [
             ("gate weights", self.gate),
@@ -106,8 +106,7 @@ impl Bank {
     ) -> Result<Self, Error> {
         /// Columns of down are gathered a cache line at a time.
         const STRIPE: usize = 16;
-        let (neurons, row) = (weights.neurons(format)?, format.row());
-        let width = row.width();
+        let (neurons, width) = (weights.neurons(format)?, format.width());
         let mut bundles = vec![0; neurons * format.bytes()];
         let stripes = bundles.chunks_mut(STRIPE * format.bytes()).zip((0..).step_by(STRIPE));
         try_for_each(workers, stripes, |(bundles, first)| {
@@ -122,11 +121,11 @@ impl Bank {
             for ((bundle, down), neuron) in bundles.zip(first..) {
                 let parts = format.split_mut(bundle)?;
                 weights.write_biases(neuron, parts.biases);
-                if let Some(gate) = weights.gate {
+                if let Some((row, gate)) = format.gate().zip(weights.gate) {
                     row.quantize(&gate[neuron * width..][..width], parts.gate)?;
                 }
-                row.quantize(&weights.up[neuron * width..][..width], parts.up)?;
-                row.quantize(&down[..width], parts.down)?;
+                format.up().quantize(&weights.up[neuron * width..][..width], parts.up)?;
+                format.down().quantize(&down[..width], parts.down)?;
             }
             Ok::<_, Error>(())
         })?;
@@ -205,7 +204,7 @@ impl Bank {
         let shape = predictor.shape();
         expect("neurons of the predictor", self.neurons(), shape.neurons)?;
         let width = shape.projection.unwrap_or(shape.scores).width();
-        expect("width of the predictor", self.format.row().width(), width)?;
+        expect("width of the predictor", self.format.width(), width)?;
         self.predictor = Some(predictor);
         Ok(())
     }
