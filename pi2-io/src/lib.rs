@@ -5,6 +5,7 @@
 #[cfg(any(feature = "std", test))]
 extern crate std;
 
+mod chain;
 mod clock;
 mod error;
 #[cfg(feature = "std")]
@@ -17,6 +18,7 @@ mod slice;
 mod stopwatch;
 mod storage;
 
+pub use chain::{Chain, Parts};
 pub use clock::Clock;
 pub use error::{Error, Part};
 pub use pack::{Entry, Pack, Records, Section, Tag};
@@ -29,6 +31,6 @@ pub use storage::{Buffer, Completion, DeviceError, Limits, Storage, SubmitError}
 #[cfg(feature = "std")]
 pub use {
     clock::StdClock,
-    file::{Backend, FileStorage, Refusal},
+    file::{Backend, FileStorage, OpenError, Refusal},
     pack::{PackWriter, RecordsWriter, SectionWriter},
 };

@@ -8,6 +8,7 @@ mod backend;
 pub(crate) mod os;
 mod pool;
 mod probe;
+mod several;
 // Android kills a process that so much as tries io_uring, so it is not compiled there.
 #[cfg(all(
     target_os = "linux",
@@ -20,6 +21,7 @@ use std::{boxed::Box, format, path::Path, string::String, vec::Vec};
 
 pub use backend::{Backend, Refusal};
 use probe::Probe;
+pub use several::OpenError;
 
 use crate::{Buffer, Completion, Error, Limits, Storage, SubmitError};
 

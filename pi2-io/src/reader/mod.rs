@@ -120,7 +120,7 @@ impl<S: Storage> Reader<S, crate::StdClock> {
     }
 }
 
-fn checked(limits: Limits) -> Result<Limits, Error> {
+pub(crate) fn checked(limits: Limits) -> Result<Limits, Error> {
     let Limits { alignment, max_transfer, queue_depth, max_buffers } = limits;
     if !alignment.is_power_of_two() || alignment > 1 << 24 {
         return Err(Error::Invalid("a storage's alignment must be a power of two up to 16 MiB"));

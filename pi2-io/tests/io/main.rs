@@ -1,5 +1,6 @@
 //! Tests through the public API, in one binary to keep linking short.
 
+mod chain;
 mod pack;
 mod pack_damage;
 mod reader;

@@ -152,6 +152,33 @@ fn slices_boxes_and_the_wrapper_conform() {
 }
 
 #[test]
+fn chains_conform() {
+    let data = noise(5, SIZE);
+    // Cut at blocks, so that there is no padding and the chain holds exactly `data`.
+    let pieces = [&data[..1 << 16], &[], &data[1 << 16..2 << 20], &data[2 << 20..]];
+    conforms(Chain::new(pieces.map(SliceStorage::new)).unwrap(), &data);
+    each_file_backend(&[], |storage, path| {
+        let paths = [0, 1, 2, 3].map(|i| path.with_extension(i.to_string()));
+        paths.iter().zip(pieces).for_each(|(path, piece)| std::fs::write(path, piece).unwrap());
+        conforms(Chain::open(&paths, storage.backend()).unwrap(), &data);
+    });
+}
+
+#[test]
+fn the_end_of_a_chained_file_is_read_unless_it_has_been_cut() {
+    let data = noise(6, 10_000);
+    each_file_backend(&data, |storage, path| {
+        let chain = Chain::open([path, path], storage.backend()).unwrap();
+        let mut reader = Reader::with_capacity(chain, 1 << 17).unwrap();
+        let end = demand(&mut reader, 9000..10_000);
+        assert!(reader.wait(end) == Ok(&data[9000..]));
+        std::fs::File::options().write(true).open(path).unwrap().set_len(9999).unwrap();
+        let cut = demand(&mut reader, 9000..10_000);
+        assert_eq!(reader.wait(cut), Err(Error::ShortRead { offset: 9000 }));
+    });
+}
+
+#[test]
 fn empty_and_tiny_files_open() {
     for data in [&b""[..], b"x"] {
         each_file_backend(data, |storage, _| {
