@@ -99,6 +99,8 @@ impl Shape {
                 weighting: Weighting::SoftmaxOfChosen,
                 before_attention: false,
             }),
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
             output_scale: 1.0,
             encoder: None,
             layers: vec![
