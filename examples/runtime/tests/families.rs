@@ -83,7 +83,7 @@ impl Products for Exact<'_> {
             };
             let mut hidden: Vec<_> = up.iter().enumerate().map(neuron).collect();
             let read = if spec.ffn.predict_from_residual { input.residual } else { input.x };
-            let skipped = self.skipped(route.expert as _, &read[row.clone()])?;
+            let skipped = self.skipped(route.expert, &read[row.clone()])?;
             skipped.into_iter().for_each(|neuron| hidden[neuron] = 0.0);
             for (out, y) in out[row].iter_mut().zip(multiply(&bank.down, &hidden, hidden.len())) {
                 *out += route.weight * y;
