@@ -9,9 +9,9 @@ use std::io::Write;
 
 use support::{Fixture, Setup, text};
 
-/// A tiny model with room for long texts.
+/// A tiny model with room for long texts, whose window keeps them quick.
 fn setup() -> Setup {
-    let mut fixture = Fixture::load("llama2");
+    let mut fixture = Fixture::load("mistral");
     fixture.configs[0]["max_position_embeddings"] = 131_072.into();
     Setup::of(&fixture)
 }

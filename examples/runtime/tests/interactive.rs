@@ -80,6 +80,8 @@ fn a_signal_leaves_the_json_and_the_trace_of_what_was_finished() {
             wait_for_work(&setup, &mut child);
             send(&child, signal);
             let report = outcome(&setup, child, Some(signal));
+            // Nothing is set aside for the repetitions or the text to come.
+            assert!(report["peak_rss_bytes"].as_u64() < Some(100 << 20), "{report}");
             assert!(
                 report["ending"] == "interrupted" && report[count].as_u64() > Some(0),
                 "{report}"

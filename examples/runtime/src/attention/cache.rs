@@ -1,11 +1,12 @@
 //! Keys and values of earlier positions, in `f16`.
 //!
 //! The cache is a run of *spans* of positions. A span holds every layer and head, so memory is
-//! touched from the front as the context fills. Within a span, one head's *page* holds its keys,
-//! their scales, the values' scales and the values. Keys are transposed in blocks of positions, so
-//! that a vector holds one dimension of several positions and scores need no horizontal sums.
+//! touched from the front as the context fills. Within a span, one head's *page* holds its keys
+//! and then its values. Keys are transposed in blocks of positions, so that a vector holds one
+//! dimension of several positions and scores need no horizontal sums.
 //!
 //! Each key and each value has a scale, a power of two that brings it within the range of `f16`.
+//! The scales follow the layer's pages, and are not read while all of them are one.
 
 use anyhow::{Context, Result};
 use pi2_io::Region;
@@ -52,6 +53,8 @@ pub struct KvCache {
     heads: Heads,
     /// As [`Forks::spans`].
     spans: (usize, usize),
+    /// For each layer, whether it has ever stored a scale other than one.
+    scaled: Vec<bool>,
 }
 
 impl KvCache {
@@ -62,7 +65,7 @@ impl KvCache {
 
     /// The memory of one position.
     pub fn position_bytes(layers: usize, heads: Heads) -> usize {
-        layers * heads.kv * page_len(heads) / SPAN * size_of::<u16>()
+        layers * 2 * (heads.kv_width() + heads.kv) * size_of::<u16>()
     }
 
     /// Reserves room for `positions`, without touching it.
@@ -74,7 +77,13 @@ impl KvCache {
     pub fn forked(layers: usize, heads: Heads, positions: usize, forks: Forks) -> Result<Self> {
         let memory = Region::map(Self::bytes(layers, heads, forks.positions(positions)).max(1))
             .context("no memory for the context; lower --ctx")?;
-        Ok(Self { memory, layers, heads, spans: forks.spans(positions) })
+        Ok(Self {
+            memory,
+            layers,
+            heads,
+            spans: forks.spans(positions),
+            scaled: vec![false; layers],
+        })
     }
 
     /// Gives each of `count` sequences the first `positions` of sequence 0.
@@ -88,12 +97,13 @@ impl KvCache {
 
     /// One layer's part.
     pub fn layer(&mut self, layer: usize) -> KvLayer<'_> {
-        let per_layer = self.heads.kv * page_len(self.heads);
+        let per_layer = SPAN * 2 * (self.heads.kv_width() + self.heads.kv);
         KvLayer {
             halves: &mut bytemuck::cast_slice_mut(&mut self.memory)[layer * per_layer..],
             span_stride: self.layers * per_layer,
             heads: self.heads,
             spans: self.spans,
+            scaled: &mut self.scaled[layer],
             sequences: &[],
         }
     }
@@ -105,6 +115,7 @@ pub struct KvLayer<'a> {
     span_stride: usize,
     pub(super) heads: Heads,
     spans: (usize, usize),
+    scaled: &'a mut bool,
     pub(super) sequences: &'a [usize],
 }
 
@@ -121,19 +132,20 @@ impl<'a> KvLayer<'a> {
         usize::from(self.sequences.is_empty())
     }
 
-    fn page_start(&self, sequence: usize, span: usize, head: usize) -> usize {
+    /// Where a page starts, and where its scales do.
+    fn starts(&self, sequence: usize, span: usize, head: usize) -> (usize, usize) {
         let (shared, own) = self.spans;
         let span = if span < shared { span } else { span + sequence * own };
-        span * self.span_stride + head * page_len(self.heads)
+        let start = |halves: usize| span * self.span_stride + 2 * SPAN * halves;
+        (start(head * self.heads.dim), start(self.heads.kv_width() + head))
     }
 
     /// One head's keys and values in one span.
     pub(super) fn page(&self, sequence: usize, span: usize, head: usize) -> Page<'_> {
-        let page = &self.halves[self.page_start(sequence, span, head)..][..page_len(self.heads)];
-        let (keys, rest) = page.split_at(SPAN * self.heads.dim);
-        let (scales, values) = rest.split_at(2 * SPAN);
-        let (key_scales, value_scales) = scales.split_at(SPAN);
-        Page { keys, key_scales, value_scales, values }
+        let ((page, scales), len) = (self.starts(sequence, span, head), SPAN * self.heads.dim);
+        let (keys, values) = self.halves[page..][..2 * len].split_at(len);
+        let scales = self.scaled.then(|| self.halves[scales..][..2 * SPAN].split_at(SPAN));
+        Page { keys, values, scales }
     }
 
     /// Stores a row of `keys` and of `values` for each token of a batch at `start`.
@@ -144,13 +156,15 @@ impl<'a> KvLayer<'a> {
             let (position, sequence) = (start + row * self.step(), self.sequences.get(row));
             let at = position % SPAN;
             for head in 0..self.heads.kv {
-                let page = self.page_start(sequence.copied().unwrap_or(0), position / SPAN, head);
-                let (key_page, rest) = self.halves[page..].split_at_mut(SPAN * dim);
-                let (scales, value_page) = rest.split_at_mut(2 * SPAN);
+                let (page, scales) =
+                    self.starts(sequence.copied().unwrap_or(0), position / SPAN, head);
                 let (key, value) = (&keys[head * dim..][..dim], &values[head * dim..][..dim]);
                 let (key_scale, value_scale) = (Scale::of(key), Scale::of(value));
-                (scales[at], scales[SPAN + at]) = (key_scale.stored, value_scale.stored);
+                self.halves[scales + at] = key_scale.stored;
+                self.halves[scales + SPAN + at] = value_scale.stored;
+                *self.scaled |= key_scale.inverse != Some(1.0) || value_scale.inverse != Some(1.0);
 
+                let (key_page, value_page) = self.halves[page..].split_at_mut(SPAN * dim);
                 let block = key_page[at / BLOCK * BLOCK * dim..].as_chunks_mut::<BLOCK>().0;
                 for (rows, key) in block.chunks_exact_mut(LANES).zip(key.as_chunks().0) {
                     for (row, half) in rows.iter_mut().zip(key_scale.narrow(s, key)) {
@@ -166,16 +180,12 @@ impl<'a> KvLayer<'a> {
     }
 }
 
-/// One head's keys and values in one span, with a scale of each for each position.
+/// One head's keys and values in one span.
 pub(super) struct Page<'a> {
     pub keys: &'a [u16],
-    pub key_scales: &'a [u16],
-    pub value_scales: &'a [u16],
     pub values: &'a [u16],
-}
-
-fn page_len(heads: Heads) -> usize {
-    2 * SPAN * (heads.dim + 1)
+    /// Those of the keys and of the values, for each position, unless all are one.
+    pub scales: Option<(&'a [u16], &'a [u16])>,
 }
 
 /// Multiplies each of `x` by the stored scale of its position.

@@ -120,7 +120,9 @@ impl Tile<'_> {
             scores[blocks.clone()].fill(0.0);
             return (f32::NEG_INFINITY, 0.0);
         }
-        apply_scales(&mut scores[seen.clone()], &page.key_scales[seen.clone()]);
+        if let Some((scales, _)) = page.scales {
+            apply_scales(&mut scores[seen.clone()], &scales[seen.clone()]);
+        }
         if let Some(bias) = self.pattern.bias {
             let bias = bias.row(self.head(row), position, span * SPAN + seen.start);
             for (score, bias) in scores[seen.clone()].iter_mut().zip(bias) {
@@ -133,7 +135,9 @@ impl Tile<'_> {
         }
         let top = largest(s, &scores[blocks.clone()]);
         let sum = exp_in_place(s, scores[blocks.clone()].as_chunks_mut().0, top);
-        apply_scales(&mut scores[seen.clone()], &page.value_scales[seen]);
+        if let Some((_, scales)) = page.scales {
+            apply_scales(&mut scores[seen.clone()], &scales[seen]);
+        }
         (top, sum)
     }
 }
