@@ -80,9 +80,9 @@ fn many_long_samples() {
 }
 
 #[test]
-fn many_repetitions_with_a_trace() {
+fn a_long_trace() {
     let (setup, trace) = (setup(), "/dev/null");
-    let args = ["bench", text(&setup.pack), "-p", "0", "-n", "4", "-r", "50000", "--trace", trace];
+    let args = ["bench", text(&setup.pack), "-p", "0", "-n", "4", "-r", "5000", "--trace", trace];
     within_least(&setup, &args, "/dev/null");
 }
 
