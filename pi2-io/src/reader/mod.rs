@@ -228,6 +228,16 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         self.queue.space.free() * self.queue.unit
     }
 
+    /// Where the buffers begin, which tells this reader from any other.
+    pub fn buffers_address(&self) -> usize {
+        self.queue.buffers.as_mut_ptr().addr()
+    }
+
+    /// Whether the buffers are [mapped](Region::is_mapped), so that the device reaches such memory.
+    pub fn has_mapped_buffers(&self) -> bool {
+        self.queue.buffers.is_mapped()
+    }
+
     /// The size of both regions together.
     pub fn memory_bytes(&self) -> usize {
         self.queue.memory_bytes()
@@ -240,9 +250,9 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         units.saturating_mul(self.queue.unit)
     }
 
-    /// Whether all the buffer space is free.
+    /// Whether nothing is reserved, and so all the buffer space is free.
     pub fn is_empty(&self) -> bool {
-        self.queue.space.free() == self.queue.space.units()
+        self.queue.slots_in_use == 0
     }
 
     /// Whether any fetch, released or not, has still to land, fail or time out.
@@ -295,23 +305,51 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// Takes contiguous buffer space for `range`, with one reference, or returns `None` if there
     /// is no room now. A byte's address and its offset in the storage are equal modulo 128.
     pub fn reserve(&mut self, range: Range<u64>) -> Option<ReadId> {
-        let queue = &mut self.queue;
         let len = range.end.saturating_sub(range.start);
-        let first = queue.space.take(queue.units(range.start, len))?;
-        let position = (first * queue.unit) as u32;
+        let address = self.queue.take_space(range.start, len)?;
+        Some(self.hold(range, address))
+    }
+
+    /// As [`reserve`](Self::reserve), but the read lands in `memory`, such as a cache's slot. The
+    /// range's first byte goes to its offset modulo [`cost(0..1)`](Self::cost).
+    ///
+    /// `None` means that the reader has too many reservations, or that `memory` is shorter than the
+    /// range's cost or not aligned as the storage demands.
+    ///
+    /// # Safety
+    ///
+    /// The device must be able to write to `memory`. It must stay valid, and be used only through
+    /// this reader, until the read [`is_retired`](Self::is_retired): for ever, if the reader is
+    /// dropped before that.
+    pub unsafe fn reserve_in(&mut self, range: Range<u64>, memory: &mut [u8]) -> Option<ReadId> {
+        let address = memory.as_mut_ptr().expose_provenance();
+        let suits = self.cost(range.clone()) <= memory.len().min(queue::MAX_CAPACITY)
+            && address.is_multiple_of(self.limits.alignment);
+        (suits && self.queue.has_free_slot()).then(|| self.hold(range, address))
+    }
+
+    /// Whether `id` has been released, and the device has let go of its memory.
+    pub fn is_retired(&self, id: ReadId) -> bool {
+        let slot = self.queue.slots.get(id.index as usize);
+        slot.is_none_or(|it| it.generation != id.generation || !it.held && it.requests == 0)
+    }
+
+    /// Takes a free slot for `range`, whose first unit lies at `address`.
+    fn hold(&mut self, range: Range<u64>, address: usize) -> ReadId {
+        let queue = &mut self.queue;
         self.generation = self.generation.wrapping_add(1);
-        // There is a slot for every unit, so one is free.
         let id = ReadId { index: queue.free_slot, generation: self.generation };
         queue.free_slot = queue.slot(id.index).next;
+        queue.slots_in_use += 1;
         *queue.slot(id.index) = Slot {
             offset: range.start,
-            len: len as u32,
-            position,
+            len: range.end.saturating_sub(range.start) as u32,
+            address,
             generation: id.generation,
             held: true,
             ..Slot::default()
         };
-        Some(id)
+        id
     }
 
     /// Queues a read of `part`, which is in storage offsets and within the reserved range. Nothing
@@ -454,7 +492,6 @@ impl<S: Storage, C: Clock> Drop for Reader<S, C> {
     fn drop(&mut self) {
         // Held aside so that a driver or clock that panics below leaks the buffers too.
         let buffers = core::mem::ManuallyDrop::new(core::mem::take(&mut self.queue.buffers));
-        // With nothing wanted, pumping submits nothing, so it needs no buffer addresses.
         self.release_all();
         self.drain(Duration::from_secs(2));
         if self.active + self.expired == 0 {

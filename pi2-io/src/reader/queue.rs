@@ -11,7 +11,7 @@ pub(super) const NONE: u32 = u32::MAX;
 /// The largest cache line of any supported processor.
 const LINE: usize = 128;
 /// Positions within the buffers fit in 32 bits, with room to add two.
-const MAX_CAPACITY: usize = 1 << 30;
+pub(super) const MAX_CAPACITY: usize = 1 << 30;
 
 /// Buffer space is handed out in multiples of this, a whole number of cache lines.
 pub(super) const fn unit(alignment: usize) -> usize {
@@ -25,7 +25,7 @@ const fn requests(units: usize) -> usize {
 /// The size of the bookkeeping [`Region`] that a [`Reader`](crate::Reader) needs for
 /// `buffer_bytes` of buffers, on storage with the given [`alignment`](crate::Limits::alignment).
 ///
-/// For large buffers it is about 2% at an alignment of 4096, and 13% at 512 or less.
+/// For large buffers it is about 2% at an alignment of 4096, and 14% at 512 or less.
 pub const fn bookkeeping_bytes(buffer_bytes: usize, alignment: usize) -> usize {
     let usable = if buffer_bytes < MAX_CAPACITY { buffer_bytes } else { MAX_CAPACITY };
     let units = usable.div_ceil(unit(alignment));
@@ -141,8 +141,8 @@ pub(super) struct Slot {
     /// The reserved range's offset in the storage.
     pub offset: u64,
     pub len: u32,
-    /// Where `base` lies in the buffers.
-    pub position: u32,
+    /// Where `base` lies: in the buffers, or in memory of the caller's.
+    pub address: usize,
     pub generation: u32,
     /// False once released, even while the device still holds the space.
     pub held: bool,
@@ -211,12 +211,13 @@ pub(super) struct Queue {
     pub slots: Array<Slot>,
     pub requests: Array<Request>,
     pub free_slot: u32,
+    pub slots_in_use: usize,
     pub free_request: u32,
     pub unit: usize,
     /// Demands, then hints.
     lists: [List; 2],
-    /// Bytes skipped to align the buffers.
-    padding: usize,
+    /// The address of the buffers, once aligned.
+    first_unit: usize,
     /// Never dereferenced as a whole: devices and other threads use parts of it at any time.
     pub buffers: Region,
     /// Holds the arrays above, so it is never dereferenced either.
@@ -259,10 +260,11 @@ impl Queue {
             slots,
             requests,
             free_slot: 0,
+            slots_in_use: 0,
             free_request: 0,
             unit,
             lists: [List { first: NONE, last: NONE }; 2],
-            padding,
+            first_unit: buffers.as_mut_ptr().expose_provenance() + padding,
             buffers,
             bookkeeping,
         })
@@ -288,7 +290,17 @@ impl Queue {
 
     /// The address of the byte `at` bytes after the slot's base.
     pub fn address(&self, slot: &Slot, at: u32) -> *mut u8 {
-        self.buffers.as_mut_ptr().wrapping_add(self.padding + (slot.position + at) as usize)
+        core::ptr::with_exposed_provenance_mut(slot.address + at as usize)
+    }
+
+    pub fn has_free_slot(&self) -> bool {
+        self.free_slot != NONE
+    }
+
+    /// Takes buffer space for `len` bytes at `offset` if a slot is free too, and returns its address.
+    pub fn take_space(&mut self, offset: u64, len: u64) -> Option<usize> {
+        let first = self.has_free_slot().then(|| self.space.take(self.units(offset, len)))??;
+        Some(self.first_unit + first * self.unit)
     }
 
     /// The number of units that hold `len` bytes at `offset`.
@@ -300,8 +312,11 @@ impl Queue {
 
     pub fn free(&mut self, index: u32) {
         let slot = *self.slot(index);
-        let first = slot.position as usize >> self.unit.trailing_zeros();
-        self.space.give_back(first, self.units(slot.offset, slot.len.into()));
+        let first = slot.address.wrapping_sub(self.first_unit) >> self.unit.trailing_zeros();
+        if first < self.space.units() {
+            self.space.give_back(first, self.units(slot.offset, slot.len.into()));
+        }
+        self.slots_in_use -= 1;
         self.slot(index).next = self.free_slot;
         self.free_slot = index;
     }

@@ -58,6 +58,14 @@ impl Region {
         self.len == 0
     }
 
+    /// Whether it is a mapping, and not the caller's static memory.
+    pub const fn is_mapped(&self) -> bool {
+        #[cfg(feature = "std")]
+        return self.mapped;
+        #[cfg(not(feature = "std"))]
+        false
+    }
+
     /// The first byte. The pointer stays valid until the region is dropped, wherever the region
     /// moves. Dereferencing the region borrows all its bytes, so do not mix that with writes here.
     pub const fn as_mut_ptr(&self) -> *mut u8 {
