@@ -1,6 +1,5 @@
 use core::fmt;
 
-use crate::accel::device::Fault;
 use crate::id::{BankId, LayerId};
 
 /// Why a call failed. The engine stays usable, and the call's output holds nothing meaningful.
@@ -30,6 +29,8 @@ pub enum Error {
     NoSuchLayer(LayerId),
     /// The pack has no such bank.
     NoSuchBank(BankId),
+    /// The bank has no predictor that a setting could apply to, or its predictor was not loaded.
+    NoPredictor(BankId),
     /// A call has more tokens than [`Config::max_batch`](crate::Config::max_batch).
     Batch {
         /// The tokens in the call.
@@ -58,6 +59,9 @@ impl fmt::Display for Error {
             }
             Self::NoSuchLayer(LayerId(layer)) => write!(f, "the pack has no layer {layer}"),
             Self::NoSuchBank(BankId(bank)) => write!(f, "the pack has no bank {bank}"),
+            Self::NoPredictor(BankId(bank)) => {
+                write!(f, "bank {bank} has no predictor, so it computes every neuron")
+            }
             Self::Batch { tokens, limit } => write!(
                 f,
                 "a call has {tokens} tokens and the limit is {limit}; split it, or raise max_batch"
@@ -87,6 +91,40 @@ impl From<Fault> for Error {
         Self::Accelerator(fault)
     }
 }
+
+/// Why an accelerator gave up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fault {
+    /// What happened, as a clause: "the device was lost".
+    pub what: &'static str,
+    /// The vendor's error code, or zero.
+    pub code: u64,
+}
+
+impl Fault {
+    /// A fault without a code.
+    pub const fn new(what: &'static str) -> Self {
+        Self { what, code: 0 }
+    }
+
+    /// Adds the vendor's error code.
+    #[must_use]
+    pub const fn with_code(self, code: u64) -> Self {
+        Self { code, ..self }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.code {
+            0 => f.write_str(self.what),
+            code => write!(f, "{} (code {code})", self.what),
+        }
+    }
+}
+
+impl core::error::Error for Fault {}
 
 /// For sizes that overflow, and whatever else a cache segment refuses.
 pub(crate) const TOO_LARGE: Error = Error::Invalid("the model is too large for this address space");

@@ -3,10 +3,9 @@
 #![cfg_attr(not(feature = "std"), no_std)]
 
 mod accel;
-mod ahead;
-mod cache;
 #[cfg(feature = "calibrate")]
 pub mod calibrate;
+mod config;
 mod engine;
 mod error;
 mod ffn;
@@ -14,23 +13,24 @@ mod id;
 mod memory;
 mod pack;
 pub mod plan;
+pub mod store;
 mod workers;
 
 pub use accel::device as accelerator;
 #[cfg(feature = "qnn")]
 pub use accel::qnn;
+pub use config::Config;
 pub use engine::{Engine, Run};
 pub use error::Error;
 pub use ffn::{Call, Event, Path, Route, Selection, Stage, Stats};
 pub use id::{BankId, LayerId};
 pub use pack::{BankInfo, PredictorShape, Quality};
-pub use plan::config::Config;
 pub use plan::footprint::Footprint;
 pub use workers::{Inline, Workers, for_each, matmul};
 #[cfg(feature = "std")]
 pub use {
-    cache::CacheControl,
     pack::{Bank, Builder, Predictor, Weights},
+    store::CacheControl,
     workers::Pool,
 };
 pub use {pi2_io as io, pi2_kernels as kernels};

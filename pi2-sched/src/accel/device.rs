@@ -14,8 +14,9 @@ use core::time::Duration;
 
 use pi2_kernels::{BLOCK, BundleFormat, Encoding, Matrix};
 
+pub use crate::error::Fault;
 use crate::ffn::decode::Pick;
-use crate::ffn::routing::{Routing, Taken};
+use crate::ffn::routing::{Routed, Routing};
 use crate::id::BankId;
 use crate::workers::Workers;
 
@@ -189,7 +190,7 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    pub fn taken<'a>(&self, routing: Routing<'a>) -> impl Iterator<Item = Taken> + use<'a> {
+    pub fn routed<'a>(&self, routing: Routing<'a>) -> impl Iterator<Item = Routed> + use<'a> {
         let expert = self.expert;
         self.tokens.clone().filter_map(move |token| routing.get(expert, token))
     }
@@ -198,21 +199,21 @@ impl Part {
 impl Work<'_> {
     /// How many tokens there are.
     pub fn tokens(&self) -> usize {
-        self.part.taken(self.routing).count()
+        self.part.routed(self.routing).count()
     }
 
     /// The activations, one token after another, [`rounded`] as the CPU has them.
     pub fn input(&self) -> impl Iterator<Item = f32> {
-        let width = self.format.row().width();
-        let tokens = self.part.taken(self.routing);
-        tokens.flat_map(move |taken| rounded(&self.input[taken.token * width..][..width]))
+        let width = self.format.width();
+        let tokens = self.part.routed(self.routing);
+        tokens.flat_map(move |routed| rounded(&self.input[routed.token * width..][..width]))
     }
 
     /// The neurons that count for `token`, ascending. A device that computes densely masks the
     /// others out. On a [`Slot::Stream`] they all count.
     pub fn selected(&self, token: usize) -> impl Iterator<Item = usize> {
-        let taken = self.part.taken(self.routing).nth(token);
-        let bit = taken.map(|taken| taken.token - self.part.tokens.start);
+        let routed = self.part.routed(self.routing).nth(token);
+        let bit = routed.map(|routed| routed.token - self.part.tokens.start);
         let picks = self.picks.into_iter().flatten();
         let picked = picks.filter(move |pick| bit.is_some_and(|bit| pick.is_for(bit)));
         let all = 0..if self.picks.is_none() { self.neurons } else { 0 };
@@ -240,40 +241,6 @@ pub fn rounded(x: &[f32]) -> impl Iterator<Item = f32> {
         block.map(|x| peak / 127.0 * f32::from(Encoding::Q8.nearest(x * inverse)))
     })
 }
-
-/// Why a device gave up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Fault {
-    /// What happened, as a clause: "the device was lost".
-    pub what: &'static str,
-    /// The vendor's error code, or zero.
-    pub code: u64,
-}
-
-impl Fault {
-    /// A fault without a code.
-    pub const fn new(what: &'static str) -> Self {
-        Self { what, code: 0 }
-    }
-
-    /// Adds the vendor's error code.
-    #[must_use]
-    pub const fn with_code(self, code: u64) -> Self {
-        Self { code, ..self }
-    }
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.code {
-            0 => f.write_str(self.what),
-            code => write!(f, "{} (code {code})", self.what),
-        }
-    }
-}
-
-impl core::error::Error for Fault {}
 
 /// How an engine shares work with its accelerator.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,13 +4,13 @@ use core::ops::{Deref, DerefMut};
 use core::task::Poll;
 use core::time::Duration;
 
-use crate::accel::device::{Accelerator, Fault, Limits, Part, Work};
+use super::device::{Accelerator, Fault, Limits, Part, Work};
 use crate::ffn::job::Job;
 
 /// More experts than a token is routed to.
 const LONGEST_QUEUE: usize = 16;
 
-pub(super) enum Device {
+pub(crate) enum Device {
     Static(&'static mut dyn Accelerator),
     #[cfg(feature = "std")]
     Owned(Box<dyn Accelerator>),
@@ -44,8 +44,7 @@ pub(super) struct Link {
     /// Whether the last poll ended waiting for the device.
     pub awaited: bool,
     /// The oldest first.
-    flights: [Part; LONGEST_QUEUE],
-    len: usize,
+    in_flight: heapless::Deque<Part, LONGEST_QUEUE>,
     /// When the oldest was first found not to be ready.
     late_since: Option<Duration>,
 }
@@ -54,25 +53,16 @@ impl Link {
     pub fn new(device: Device) -> Self {
         let limits = device.limits();
         let limits = Limits { queue: limits.queue.clamp(1, LONGEST_QUEUE), ..limits };
-        Self {
-            device,
-            limits,
-            awaited: false,
-            flights: Default::default(),
-            len: 0,
-            late_since: None,
-        }
+        Self { device, limits, awaited: false, in_flight: heapless::Deque::new(), late_since: None }
     }
 
     pub fn is_full(&self) -> bool {
-        self.len == self.limits.queue
+        self.in_flight.len() == self.limits.queue
     }
 
     pub fn submit(&mut self, work: &Work) -> Result<(), Fault> {
         self.device.submit(work)?;
-        self.flights[self.len] = work.part.clone();
-        self.len += 1;
-        Ok(())
+        self.in_flight.push_back(work.part.clone()).map_err(|_| Fault::new("its queue overflowed"))
     }
 
     /// Adds the output of each work that is ready to `out`. It is `Ready` when none is left.
@@ -83,12 +73,11 @@ impl Link {
         out: &mut [f32],
     ) -> Result<Poll<()>, Fault> {
         self.retire(now, |part, output| {
-            if output.len() != part.taken(job.routing).count() * job.width {
+            if output.len() != part.routed(job.routing).count() * job.width {
                 return Err(Fault::new("its output has the wrong length"));
             }
-            for (taken, output) in part.taken(job.routing).zip(output.chunks(job.width)) {
-                let out = &mut out[taken.token * job.width..][..job.width];
-                out.iter_mut().zip(output).for_each(|(out, value)| *out += taken.weight * value);
+            for (routed, output) in part.routed(job.routing).zip(output.chunks(job.width)) {
+                routed.add(output, out);
             }
             Ok(())
         })
@@ -105,7 +94,7 @@ impl Link {
         mut take: impl FnMut(&Part, &[f32]) -> Result<(), Fault>,
     ) -> Result<Poll<()>, Fault> {
         self.awaited = false;
-        while self.len > 0 {
+        while let Some(part) = self.in_flight.front().cloned() {
             let Poll::Ready(output) = self.device.poll() else {
                 if now.saturating_sub(*self.late_since.get_or_insert(now)) > self.limits.timeout {
                     return Err(Fault::new("it did not answer in time"));
@@ -113,9 +102,8 @@ impl Link {
                 self.awaited = true;
                 return Ok(Poll::Pending);
             };
-            self.flights[..self.len].rotate_left(1);
-            (self.len, self.late_since) = (self.len - 1, None);
-            take(&self.flights[self.len], output?)?;
+            (_, self.late_since) = (self.in_flight.pop_front(), None);
+            take(&part, output?)?;
         }
         Ok(Poll::Ready(()))
     }

@@ -3,25 +3,24 @@
 use core::task::Poll;
 use core::time::Duration;
 
-use pi2_io::{Clock, Storage};
-
-use super::Layer;
 use super::balance::{Balance, STEPS};
+use super::device::{Part, Slot, Work};
 use super::link::Link;
-use crate::accel::device::{Part, Slot, Work};
 use crate::error::Error;
-use crate::ffn::decode::{Decode, GROUP};
-use crate::ffn::job::{Io, Job};
-use crate::ffn::model::{Bank, CLUSTER};
+use crate::ffn::decode::Decode;
+use crate::ffn::job::{Io, Job, PASS_TOKENS};
+use crate::ffn::model::Bank;
 use crate::id::BankId;
+use crate::pack::schema::CLUSTER;
+use crate::store::Source;
 
 /// Batches of up to 1, 2, 4 and 8 tokens each have a split of their own.
-const SIZES: usize = GROUP.ilog2() as usize + 1;
+const SIZES: usize = PASS_TOKENS.ilog2() as usize + 1;
 
 pub(super) struct Split {
     /// `None` if the share is fixed, so that the device takes all that it holds.
     balances: Option<[Balance; SIZES]>,
-    /// The first token of the group in hand.
+    /// The first token of the pass in hand.
     first: usize,
     /// When its work was handed out, and when the CPU had finished its part.
     started: Option<Duration>,
@@ -42,32 +41,31 @@ impl Split {
         (self.first, self.started, self.finished) = (0, None, None);
     }
 
-    pub fn poll<S: Storage + Send, C: Clock + Send>(
+    pub fn poll<R: Source + Send>(
         &mut self,
         link: &mut Link,
-        layer: Layer,
         job: &Job,
-        io: &mut Io<S, C>,
+        io: &mut Io<R>,
         decode: &mut Decode,
         out: &mut [f32],
     ) -> Result<Poll<()>, Error> {
         while self.first < job.tokens {
-            let tokens = self.first..job.tokens.min(self.first + GROUP);
+            let tokens = self.first..job.tokens.min(self.first + PASS_TOKENS);
             let size = tokens.len().next_power_of_two().ilog2() as usize;
             let balance = self.balances.as_mut().map(|balances| &mut balances[size]);
             if self.started.is_none() {
                 let steps = balance.as_ref().map_or(STEPS, |it| it.steps());
                 let (mut sent, mut bundles) = (0, 0);
-                decode.select(job, io, &mut |expert, picks| {
+                decode.predict(job, io, &mut |expert, picks| {
                     let bank = &job.banks[expert];
                     let clusters = (bank.held.div_ceil(CLUSTER) * steps).div_ceil(STEPS);
                     let neurons = bank.held.min(clusters * CLUSTER);
                     let picks = &picks[..picks.partition_point(|pick| pick.neuron() < neurons)];
                     let work = Work {
-                        slot: Slot::Bank(BankId((layer.first + expert) as u32)),
+                        slot: Slot::Bank(BankId((job.first_bank + expert) as u32)),
                         format: bank.info.format,
                         neurons,
-                        input: layer.input,
+                        input: job.x,
                         routing: job.routing,
                         part: Part { expert, tokens: tokens.clone() },
                         picks: Some(picks),
@@ -85,7 +83,7 @@ impl Split {
                 })?;
                 io.stats.accelerated += sent;
                 io.stats.hits += bundles;
-                self.started = Some(io.reader.now());
+                self.started = Some(io.store.now());
             }
 
             // The CPU's sum always comes first, so a fixed share gives the same bits every time.
@@ -93,7 +91,7 @@ impl Split {
             if !waiting && decode.poll(&Job { tokens: tokens.end, ..*job }, io, out)?.is_pending() {
                 return Ok(Poll::Pending);
             }
-            let now = io.reader.now();
+            let now = io.store.now();
             let finished = *self.finished.get_or_insert(now);
             if link.collect(job, now, out)?.is_pending() {
                 return Ok(Poll::Pending);

@@ -4,15 +4,32 @@
 use core::ops::Range;
 use core::task::Poll;
 
-use pi2_io::{Clock, Storage};
-
-use super::Layer;
-use super::feed::{self, Feed, RUN};
+use super::device::{Load, Part, Slot, Work};
 use super::link::Link;
-use crate::accel::device::{Load, Part, Slot, Work};
 use crate::error::Error;
+use crate::ffn::extents::SPAN;
+use crate::ffn::feed::{Bundles, Feed};
 use crate::ffn::job::{Io, Job};
-use crate::ffn::model::{Bank, CLUSTER};
+use crate::ffn::model::Bank;
+use crate::pack::schema::CLUSTER;
+use crate::store::Source;
+use crate::workers::Workers;
+
+/// The most neurons that are loaded at a time. The read buffers always have room for this many.
+pub(super) const RUN: usize = SPAN;
+
+/// Gives the device a run of `bundles`, as the neurons from `first` on of a slot that will have `neurons`.
+pub(super) fn load(
+    link: &mut Link,
+    (slot, neurons, first): (Slot, usize, usize),
+    lent: &Bundles,
+    workers: &dyn Workers,
+) -> Result<(), Error> {
+    let mut bundles: [&[u8]; RUN] = [&[]; RUN];
+    let (bundles, format) = (&mut bundles[..lent.run.len()], lent.bank.info.format);
+    lent.list(bundles)?;
+    Ok(link.device.load(&Load { slot, format, neurons, first, bundles }, workers)?)
+}
 
 /// Whether the device can prefill a layer of these banks.
 pub(super) fn takes(link: &Link, banks: &[Bank]) -> bool {
@@ -51,7 +68,7 @@ struct Position {
 
 #[derive(Default)]
 pub(super) struct Stream {
-    pub feed: Feed,
+    feed: Feed,
     /// They outlive a call, since one of them holds the start of the next layer.
     slots: [Staged; 2],
     /// The slot of the next work, and that of the last.
@@ -62,40 +79,34 @@ pub(super) struct Stream {
     stay_in_layer: bool,
 }
 
-/// The banks that are left to stream, by id: this layer's, and the next's if it has no experts.
-fn banks<'a>(job: &'a Job, layer: Layer, from: usize) -> impl Iterator<Item = (usize, &'a Bank)> {
-    let (first, count) = (layer.first, job.banks.len());
-    let here = job.banks.iter().enumerate().filter(|it| job.routing.is_used(it.0));
-    let next = (count..).zip(job.following).filter(|_| job.following.len() == 1);
-    here.chain(next)
-        .map(move |(expert, bank)| (first + expert, bank))
-        .filter(move |it| it.0 >= from)
+/// The banks that are left to stream, by id, from `from` on.
+fn banks<'a>(job: &Job<'a>, from: usize) -> impl Iterator<Item = (usize, &'a Bank)> {
+    job.banks_from(from - job.first_bank).map(|(expert, bank)| (job.first_bank + expert, bank))
 }
 
 impl Stream {
     pub fn reset(&mut self) {
-        (self.at, self.stay_in_layer) = (Position::default(), false);
+        (self.feed, self.at, self.stay_in_layer) = Default::default();
     }
 
     /// Adds to `out` until the layer is done, or both the device and the storage have to be awaited.
-    pub fn poll<S: Storage, C: Clock>(
+    pub fn poll<R: Source>(
         &mut self,
         link: &mut Link,
-        layer: Layer,
         job: &Job,
-        io: &mut Io<S, C>,
+        io: &mut Io<R>,
         out: &mut [f32],
     ) -> Result<Poll<()>, Error> {
-        let is_here = |chunk: &Chunk| chunk.bank < layer.first + job.banks.len();
+        let is_here = |chunk: &Chunk| chunk.bank < job.first_bank + job.banks.len();
         loop {
-            let busy = link.collect(job, io.reader.now(), out)?.is_pending();
-            let [next, after] = self.upcoming(link, layer, job);
+            let busy = link.collect(job, io.store.now(), out)?.is_pending();
+            let [next, after] = self.upcoming(link, job);
             if !busy {
                 let Some((chunk, bank)) = next.as_ref().filter(|it| is_here(&it.0)) else {
                     return Ok(Poll::Ready(()));
                 };
                 if self.holds(self.turn, chunk) {
-                    self.submit(link, layer, job, io, bank)?;
+                    self.submit(link, job, io, bank)?;
                     continue;
                 }
             }
@@ -111,7 +122,7 @@ impl Stream {
             if self.slots[slot].chunk != chunk {
                 self.slots[slot] = Staged { chunk, ..Staged::default() };
             }
-            match self.stage(link, layer, job, io, (slot, bank)) {
+            match self.stage(link, job, io, (slot, bank)) {
                 Ok(true) => io.end_wait(),
                 Ok(false) if busy => return Ok(Poll::Pending),
                 Ok(false) => {
@@ -119,7 +130,7 @@ impl Stream {
                     return Ok(Poll::Pending);
                 }
                 Err(Error::Io(_)) if !needed => {
-                    self.feed.release(io.reader);
+                    self.feed = Feed::default();
                     self.stay_in_layer = true;
                 }
                 Err(error) => return Err(error),
@@ -132,15 +143,10 @@ impl Stream {
     }
 
     /// The chunk of the next work, and the one after it.
-    fn upcoming<'a>(
-        &self,
-        link: &Link,
-        layer: Layer,
-        job: &'a Job,
-    ) -> [Option<(Chunk, &'a Bank)>; 2] {
-        let from = layer.first + self.at.expert;
-        let mut chunks = banks(job, layer, from)
-            .filter(|it| it.0 < layer.first + job.banks.len() || !self.stay_in_layer)
+    fn upcoming<'a>(&self, link: &Link, job: &'a Job) -> [Option<(Chunk, &'a Bank)>; 2] {
+        let from = job.first_bank + self.at.expert;
+        let mut chunks = banks(job, from)
+            .filter(|it| it.0 < job.first_bank + job.banks.len() || !self.stay_in_layer)
             .flat_map(|(id, bank)| {
                 let len = chunk_len(link, bank);
                 let start = if id == from { self.at.neuron } else { 0 };
@@ -152,53 +158,48 @@ impl Stream {
     }
 
     /// Loads one more run into `slot`, or returns `false` if it has not landed.
-    fn stage<S: Storage, C: Clock>(
+    fn stage<R: Source>(
         &mut self,
         link: &mut Link,
-        layer: Layer,
         job: &Job,
-        io: &mut Io<S, C>,
+        io: &mut Io<R>,
         (slot, bank): (usize, &Bank),
     ) -> Result<bool, Error> {
         let Staged { chunk, loaded, read } = &mut self.slots[slot];
-        let (first, neurons, format) = (*loaded, chunk.neurons.len(), bank.info.format);
+        let (first, neurons) = (*loaded, chunk.neurons.len());
         let run = chunk.neurons.start + first..chunk.neurons.start + neurons.min(first + RUN);
         let step = chunk_len(link, bank).min(RUN);
-        let rest = banks(job, layer, chunk.bank + 1).map(|(_, bank)| (bank, 0));
-        let later = core::iter::once((bank, run.end))
-            .chain(rest)
-            .flat_map(|(bank, from)| feed::reads(bank, from..bank.info.neurons, step));
-        let load = |bundles: &[&[u8]]| {
-            let load = Load { slot: Slot::Stream(slot), format, neurons, first, bundles };
-            link.device.load(&load, job.workers)
+        let rest =
+            core::iter::once((bank, run.end)).chain(banks(job, chunk.bank + 1).map(|it| (it.1, 0)));
+        let later = rest.flat_map(|(bank, from)| bank.runs(from..bank.info.neurons, step));
+        let Some(bundles) = self.feed.poll((io.store, job.workers), (bank, run.clone()), later)?
+        else {
+            return Ok(false);
         };
-        let source = (job.cache, &mut *io.reader, &mut *io.ahead);
-        let landed = self.feed.run(source, (bank, run.clone()), later, load)?;
-        if landed {
-            *loaded += run.len();
-            *read += run.end - bank.hot.clamp(run.start, run.end);
-        }
-        Ok(landed)
+        load(link, (Slot::Stream(slot), neurons, first), &bundles, job.workers)?;
+        (*loaded, *read) = (first + run.len(), *read + bundles.misses());
+        Ok(true)
     }
 
     /// Submits as many tokens as the device takes, for the chunk whose turn it is.
-    fn submit<S: Storage, C: Clock>(
+    fn submit<R: Source>(
         &mut self,
         link: &mut Link,
-        layer: Layer,
         job: &Job,
-        io: &mut Io<S, C>,
+        io: &mut Io<R>,
         bank: &Bank,
     ) -> Result<(), Error> {
         let Staged { chunk, read, .. } = &mut self.slots[self.turn];
-        let mut part = Part { expert: chunk.bank - layer.first, tokens: self.at.token..job.tokens };
-        let rest = part.taken(job.routing).nth(link.limits.prefill_batch).map(|taken| taken.token);
+        let mut part =
+            Part { expert: chunk.bank - job.first_bank, tokens: self.at.token..job.tokens };
+        let rest =
+            part.routed(job.routing).nth(link.limits.prefill_batch).map(|routed| routed.token);
         part.tokens.end = rest.unwrap_or(job.tokens);
         let work = Work {
             slot: Slot::Stream(self.turn),
             format: bank.info.format,
             neurons: chunk.neurons.len(),
-            input: layer.input,
+            input: job.x,
             routing: job.routing,
             part,
             picks: None,

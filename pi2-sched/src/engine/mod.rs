@@ -1,62 +1,26 @@
 //! Setting an engine up, and what can be asked of it between calls.
 
+mod accelerator;
+mod cache;
 mod run;
 
 use core::time::Duration;
 
 use pi2_io::{Clock, Counters, Pack, Region, Storage};
-use pi2_kernels::{InputGroup, Kernels};
+use pi2_kernels::Kernels;
 
 pub use self::run::Run;
-use crate::accel::Offload;
-use crate::ahead::Ahead;
-use crate::cache::{self, Cache};
-use crate::error::{Error, require};
-use crate::ffn::decode::Decode;
+use crate::accel::Attached;
+use crate::config::Config;
+use crate::error::{Error, Fault, require};
 use crate::ffn::event::Observer;
-use crate::ffn::model::{self, CLUSTER, Model};
-use crate::ffn::prefill::Prefill;
-use crate::ffn::routing::Table;
-use crate::ffn::{Event, Stats};
-use crate::id::BankId;
+use crate::ffn::model::{Descriptions, Model};
+use crate::ffn::{Event, Path, Scratch, Stats};
+use crate::id::{BankId, LayerId};
 use crate::memory::Arena;
 use crate::pack::BankInfo;
-use crate::plan::{Config, Footprint, Plan};
-
-/// An engine's arena, cut up.
-pub(crate) struct Parts {
-    model: model::Room,
-    scratch: Scratch,
-    cache: cache::Room,
-}
-
-/// The working memory of a call.
-pub(crate) struct Scratch {
-    pub input: &'static mut [InputGroup],
-    pub routes: Table,
-    pub ahead: Ahead,
-    pub prefill: Prefill,
-    pub decode: Decode,
-}
-
-impl Parts {
-    pub fn carve(arena: &mut Arena, footprint: &Footprint) -> Result<Self, Error> {
-        let (extents, tokens) = (&footprint.extents, footprint.config.max_batch);
-        // A prefetch names single neurons, of which a quarter of a layer is plenty.
-        let hints = (extents.layer_clusters * CLUSTER as u64 / 4).clamp(16, 4096);
-        Ok(Self {
-            model: model::Room::carve(arena, extents),
-            scratch: Scratch {
-                input: arena.plain(InputGroup::needed(tokens, extents.width) as u64),
-                routes: Table::carve(arena, extents.experts, tokens),
-                ahead: Ahead::carve(arena, hints),
-                prefill: Prefill::carve(arena, footprint),
-                decode: Decode::carve(arena, footprint),
-            },
-            cache: cache::Room::carve(arena, footprint)?,
-        })
-    }
-}
+use crate::plan::{Footprint, Plan};
+use crate::store::Store;
 
 /// Runs the FFN layers of a pack, keeping as many of their weights in RAM as it has room for.
 ///
@@ -69,24 +33,23 @@ pub struct Engine<
     #[cfg(not(feature = "std"))] S: Storage,
     #[cfg(not(feature = "std"))] C: Clock,
 > {
-    pub(crate) pack: Pack<S, C>,
-    pub(crate) footprint: Footprint,
-    pub(crate) model: Model,
-    pub(crate) cache: Cache,
-    pub(crate) scratch: Scratch,
-    pub(crate) offload: Offload,
-    pub(crate) stats: Stats,
-    pub(crate) waiting_since: Option<Duration>,
+    footprint: Footprint,
+    model: Model,
+    scratch: Scratch,
+    accelerator: Option<Attached>,
+    /// Why it no longer has one.
+    accelerator_fault: Option<Fault>,
+    stats: Stats,
+    waiting_since: Option<Duration>,
     /// Whether a call has begun and not been cleared away.
-    pub(crate) running: bool,
+    running: bool,
+    /// The call that the store's hints are meant for.
+    hinted_call: Option<(LayerId, Path)>,
     /// The reader's counters when `stats` was last zero.
     counters: Counters,
-    pub(crate) observer: Observer,
-    /// What the fields above borrow, so it comes last.
-    #[cfg(feature = "std")]
-    pub(crate) memory: std::sync::Arc<cache::Memory>,
-    #[cfg(not(feature = "std"))]
-    _arena: Region,
+    observer: Observer,
+    /// It owns the memory that the fields above point into, so it comes last.
+    store: Store<Pack<S, C>>,
 }
 
 #[cfg(feature = "std")]
@@ -118,7 +81,8 @@ impl<S: Storage, C: Clock> Engine<S, C> {
 
     /// Sets an engine up in `arena`, reading through the pack's own buffers. It loads the
     /// predictors and fills the cache, which takes what is left unless `config` gives it a size.
-    /// [`Footprint`] says how large the two should be.
+    /// [`Footprint`] says how large the two should be. Whole experts are not waited for; see
+    /// [`warm`](Self::warm).
     ///
     /// # Errors
     /// [`Error::Memory`] if the arena or the pack's buffers are too small, and otherwise as
@@ -135,43 +99,45 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         if let Some(depth) = footprint.config.queue_depth {
             pack.reader_mut().set_queue_depth(depth);
         }
-        // SAFETY: the engine owns the region and drops it last. Only the segments can outlive a
-        // borrow of the engine, and they are kept together with the region.
-        let Parts { model, mut scratch, cache } =
-            Parts::carve(&mut unsafe { Arena::over(&arena) }, &footprint)?;
-        let model = model.load(&mut pack, &footprint.config, scratch.decode.scratch())?;
-        let mut cache = cache.into_cache()?;
-        cache.warm(model.banks, &mut pack, &mut scratch.ahead, scratch.decode.scratch())?;
-        let counters = pack.reader().counters();
-        let (stats, waiting_since, running) = (Stats::default(), None, false);
-        Ok(Self {
-            #[cfg(feature = "std")]
-            memory: cache::Memory::new(arena, &cache),
-            #[cfg(not(feature = "std"))]
-            _arena: arena,
-            observer: Observer::Static(&drop),
-            pack,
+        let (config, extents) = (&footprint.config, &footprint.extents);
+        // SAFETY: the region goes to the store, which the engine owns and drops last.
+        let (model, scratch, store) =
+            footprint.carve(&mut unsafe { Arena::over(&arena) }, &extents.store)?;
+        let mut engine = Self {
             footprint,
             model,
-            cache,
             scratch,
-            offload: Offload::default(),
-            stats,
-            waiting_since,
-            running,
-            counters,
-        })
+            accelerator: None,
+            accelerator_fault: None,
+            stats: Stats::default(),
+            waiting_since: None,
+            running: false,
+            hinted_call: None,
+            counters: Counters::default(),
+            observer: Observer::Static(&drop),
+            store: Store::assemble(pack, store, arena),
+        };
+        let mut banks = Descriptions::default();
+        for _ in 0..extents.banks {
+            let bank = banks.next(engine.pack_mut(), (config, extents.banks))?;
+            engine.model.load(&mut engine.store, bank, engine.scratch.paths.decode.scratch())?;
+        }
+        engine.store.set_merge_gap(config.gap());
+        engine.store.start_warming()?;
+        engine.take_stats();
+        Ok(engine)
     }
 
     /// The pack, for its identity and its storage.
     pub fn pack(&self) -> &Pack<S, C> {
-        &self.pack
+        self.store.source()
     }
 
-    /// The pack, for the caller's own sections or to tune its reader. Prefetches are dropped.
+    /// The pack, for the caller's own sections or to tune its reader. Prefetches go on, and leave at
+    /// least an eighth of the buffers free.
     pub fn pack_mut(&mut self) -> &mut Pack<S, C> {
-        self.abandon();
-        &mut self.pack
+        self.abandon_unfinished_call();
+        self.store.source_mut().expect("only a call holds leases")
     }
 
     /// The memory in use.
@@ -193,13 +159,12 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// slower and more exact.
     ///
     /// # Errors
-    /// [`Error::NoSuchBank`], or [`Error::Invalid`] for NaN.
+    /// [`Error::NoSuchBank`], [`Error::NoPredictor`], or [`Error::Invalid`] for NaN.
     pub fn set_threshold(&mut self, bank: BankId, threshold: f32) -> Result<(), Error> {
         if threshold.is_nan() {
             return Err(Error::Invalid("a threshold must be a number"));
         }
-        self.model.banks.get_mut(bank.0 as usize).ok_or(Error::NoSuchBank(bank))?.info.threshold =
-            threshold;
+        self.predicted(bank, threshold == f32::NEG_INFINITY)?.threshold = threshold;
         Ok(())
     }
 
@@ -207,13 +172,12 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// the next call on. With a threshold of minus infinity it selects just that share.
     ///
     /// # Errors
-    /// [`Error::NoSuchBank`], or [`Error::Invalid`] unless `share` lies from 0 to 1.
+    /// [`Error::NoSuchBank`], [`Error::NoPredictor`], or [`Error::Invalid`] unless `share` lies from 0 to 1.
     pub fn set_max_share(&mut self, bank: BankId, share: f32) -> Result<(), Error> {
         if !(0.0..=1.0).contains(&share) {
             return Err(Error::Invalid("a share of neurons must lie from 0 to 1"));
         }
-        self.model.banks.get_mut(bank.0 as usize).ok_or(Error::NoSuchBank(bank))?.info.max_share =
-            share;
+        self.predicted(bank, share == 1.0)?.max_share = share;
         Ok(())
     }
 
@@ -224,7 +188,8 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         // The buffers were sized for the first gap.
         let gap = plan.merge_gap().min(self.footprint.extents.merge_gap);
         *config = config.two_phase(plan.two_phase()).merge_gap(gap);
-        self.pack.reader_mut().set_queue_depth(plan.queue_depth());
+        self.store.set_merge_gap(gap);
+        self.pack_mut().reader_mut().set_queue_depth(plan.queue_depth());
     }
 
     /// Reports each [`Stage`](crate::Stage) to `observer` as it ends, on whichever thread did the
@@ -241,7 +206,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
 
     /// What has been done since set-up, or since [`take_stats`](Self::take_stats).
     pub fn stats(&self) -> Stats {
-        let (now, then) = (self.pack.reader().counters(), self.counters);
+        let (now, then) = (self.pack().reader().counters(), self.counters);
         let reads = now.requests.saturating_sub(then.requests);
         Stats { reads, flash_bytes: now.bytes.saturating_sub(then.bytes), ..self.stats }
     }
@@ -249,13 +214,20 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// Returns the [`stats`](Self::stats) and starts them again from zero.
     pub fn take_stats(&mut self) -> Stats {
         let stats = self.stats();
-        (self.stats, self.counters) = (Stats::default(), self.pack.reader().counters());
+        (self.stats, self.counters) = (Stats::default(), self.pack().reader().counters());
         stats
     }
 
-    /// The cache slots that are pinned or being filled: none between calls. It visits every slot.
-    pub fn slots_in_use(&self) -> usize {
-        self.cache.in_use()
+    /// The description of `bank`, to change a setting of its predictor. Without one it computes every
+    /// neuron, so only a setting that `selects_all` is accepted.
+    fn predicted(&mut self, bank: BankId, selects_all: bool) -> Result<&mut BankInfo, Error> {
+        let info =
+            &mut self.model.banks.get_mut(bank.0 as usize).ok_or(Error::NoSuchBank(bank))?.info;
+        if info.predictor.is_some() || selects_all {
+            Ok(info)
+        } else {
+            Err(Error::NoPredictor(bank))
+        }
     }
 }
 
@@ -266,5 +238,12 @@ impl<S: Storage, C: Clock> core::fmt::Debug for Engine<S, C> {
             .field("cache_bytes", &self.footprint.cache_bytes())
             .field("stats", &self.stats())
             .finish_non_exhaustive()
+    }
+}
+
+impl<S: Storage, C: Clock> Drop for Engine<S, C> {
+    /// Returns the leases of a call that was leaked, as the store would otherwise leak its memory.
+    fn drop(&mut self) {
+        self.abandon_unfinished_call();
     }
 }

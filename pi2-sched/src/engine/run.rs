@@ -4,19 +4,17 @@ use core::ops::Range;
 use core::task::Poll;
 use core::time::Duration;
 
-use pi2_io::{Clock, Storage};
+use pi2_io::{Clock, Pack, Storage};
 use pi2_kernels::InputGroup;
 
-use crate::accel::{Layer, Offload};
-use crate::engine::Engine;
+use super::Engine;
+use crate::accel::Attached;
 use crate::error::{Error, expect};
-use crate::ffn::decode::Decode;
-use crate::ffn::job::{Io, Job};
+use crate::ffn::job::{Io, Job, PASS_TOKENS};
 use crate::ffn::model::SMALLEST_PREFILL;
-use crate::ffn::prefill::Prefill;
-use crate::ffn::{Call, Path, Selection, Stage};
+use crate::ffn::{Call, Path, Paths, Selection, Stage, experts};
 use crate::id::LayerId;
-use crate::workers::{Errand, Workers, try_for_each};
+use crate::workers::{WithPrologue, Workers, try_for_each};
 
 /// A call that has been checked against the pack.
 struct Checked<'a> {
@@ -69,8 +67,8 @@ impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
         expect("length of the output", call.input.len(), out.len())?;
         let path = self.choose_path(&checked)?;
         #[cfg(feature = "std")]
-        self.settle()?;
-        let started = self.pack.reader().now();
+        self.store.settle()?;
+        let started = self.store.now();
         Ok(Run { engine: self, checked, out, path, started, begun: false, outcome: None })
     }
 
@@ -97,11 +95,10 @@ impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
         work: impl FnOnce(&dyn Workers) -> R,
     ) -> Result<R, Error> {
         self.queue_prefetch(call, workers)?;
-        let reader = self.pack.reader_mut();
         let result = if workers.count() > 1 {
-            work(&Errand::new(workers, || _ = reader.pump()))
+            work(&WithPrologue::new(workers, || _ = self.store.pump()))
         } else {
-            reader.pump();
+            self.store.pump();
             work(workers)
         };
         self.pump();
@@ -110,36 +107,43 @@ impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
 
     fn queue_prefetch(&mut self, call: Call, workers: &dyn Workers) -> Result<(), Error> {
         let checked = self.check(call)?;
-        self.scratch.ahead.clear(self.pack.reader_mut());
-        self.scratch.ahead.purpose = Some((call.layer, Path::Decode));
-        if self.model.banks[checked.banks.clone()].iter().all(|bank| bank.hot == bank.info.neurons)
-        {
-            return Ok(());
+        self.store.drop_hints();
+        self.hinted_call = Some((call.layer, Path::Decode));
+        let (banks, started) = (&self.model.banks[checked.banks.clone()], self.store.now());
+        let whole = banks.iter().any(|bank| bank.info.is_whole());
+        let by_neuron = (banks.iter().filter(|bank| !bank.info.is_whole()))
+            .any(|bank| self.store.resident(bank.table) < bank.info.neurons);
+        if by_neuron {
+            self.quantize(&checked, workers)?;
         }
-        let started = self.pack.reader().now();
-        self.quantize(&checked, workers)?;
-        self.with_job(&checked, workers, |job, io, _, decode, _| {
-            decode.prefetch(job, io).inspect(|()| io.record(Stage::Prefetch, started))
+        self.with_job(&checked, workers, |job, io, paths, _| {
+            if whole {
+                paths.lookahead.prefetch(job, io);
+            }
+            if by_neuron {
+                paths.decode.prefetch(job, io)?;
+            }
+            if whole || by_neuron {
+                io.record(Stage::Prefetch, started);
+            }
+            Ok(())
         })
     }
 
     /// Keeps reads that were started ahead of need flowing, without waiting. Calling it now and
     /// then during long work between layers helps when more are queued than the device takes.
     pub fn pump(&mut self) {
-        self.pack.reader_mut().pump();
+        self.store.tick();
     }
 }
 
 impl<S: Storage, C: Clock> Engine<S, C> {
     fn check<'a>(&mut self, call: Call<'a>) -> Result<Checked<'a>, Error> {
-        // The last call's `Run` may have been leaked.
-        if self.running {
-            self.abandon();
-        }
+        self.abandon_unfinished_call();
         let banks = self.model.layer(call.layer);
         let first =
             self.model.banks[banks.clone()].first().ok_or(Error::NoSuchLayer(call.layer))?;
-        let width = first.info.format.row().width();
+        let width = first.info.format.width();
         let (tokens, limit) = (call.input.len().div_ceil(width), self.footprint.config.max_batch);
         expect("length of an input of whole tokens", tokens * width, call.input.len())?;
         if tokens > limit {
@@ -165,6 +169,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// Depends on the pack and the call alone, since the paths round differently.
     fn choose_path(&self, Checked { call, banks, tokens, .. }: &Checked) -> Result<Path, Error> {
         let bank = &self.model.banks[banks.start];
+        let is_dense = matches!(call.selection, Selection::All) || bank.info.predictor.is_none();
         let prefill_from = match (call.selection, call.path) {
             (Selection::Given(_), Some(Path::Prefill)) => {
                 return Err(Error::Invalid(
@@ -173,8 +178,9 @@ impl<S: Storage, C: Clock> Engine<S, C> {
             }
             (Selection::Given(_), _) => return Ok(Path::Decode),
             (_, Some(path)) => return Ok(path),
-            (Selection::All, _) => SMALLEST_PREFILL,
-            _ if bank.info.predictor.is_none() => SMALLEST_PREFILL,
+            // Each further pass of the decode path would go through the same weights again.
+            _ if is_dense && *tokens > PASS_TOKENS => return Ok(Path::Prefill),
+            _ if is_dense => SMALLEST_PREFILL,
             _ => bank.prefill_from,
         };
         let routing = self.scratch.routes.routing(call.routes, *tokens);
@@ -196,13 +202,15 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         &mut self,
         &Checked { call, ref banks, width, tokens }: &Checked,
         workers: &dyn Workers,
-        action: impl FnOnce(&Job, &mut Io<S, C>, &mut Prefill, &mut Decode, &mut Offload) -> R,
+        action: impl FnOnce(&Job, &mut Io<Pack<S, C>>, &mut Paths, Option<&mut Attached>) -> R,
     ) -> R {
         let scratch = &mut self.scratch;
         let job = Job {
             config: &self.footprint.config,
             workers,
-            cache: &self.cache,
+            model: &self.model,
+            first_bank: banks.start,
+            x: call.input,
             banks: &self.model.banks[banks.clone()],
             following: &self.model.banks[self.model.layer(LayerId(call.layer.0 + 1))],
             routing: scratch.routes.routing(call.routes, tokens),
@@ -212,31 +220,36 @@ impl<S: Storage, C: Clock> Engine<S, C> {
             tokens,
         };
         let mut io = Io {
-            reader: self.pack.reader_mut(),
-            ahead: &mut scratch.ahead,
+            store: &mut self.store,
             stats: &mut self.stats,
             waiting_since: &mut self.waiting_since,
             observer: &self.observer,
             layer: call.layer,
         };
-        action(&job, &mut io, &mut scratch.prefill, &mut scratch.decode, &mut self.offload)
+        action(&job, &mut io, &mut scratch.paths, self.accelerator.as_mut())
     }
 
-    /// Lets go of the call's cache slots.
+    /// Lets go of the call's leases and pins.
     fn finish(&mut self) {
-        self.scratch.prefill.reset();
-        self.scratch.decode.reset();
-        self.offload.finish();
-        self.cache.unpin();
+        self.scratch.paths.prefill.reset();
+        self.scratch.paths.decode.reset();
+        self.accelerator.iter_mut().for_each(Attached::finish);
+        self.model.unpin();
+        self.store.collect();
         (self.running, self.waiting_since) = (false, None);
     }
 
-    /// Lets go of every cache slot and every read.
-    pub(crate) fn abandon(&mut self) {
+    /// Lets go of those, and of every hint.
+    pub(super) fn abandon(&mut self) {
         self.finish();
-        self.scratch.ahead.clear(self.pack.reader_mut());
-        self.offload.release_read(self.pack.reader_mut());
-        self.pack.reader_mut().release_all();
+        self.store.drop_hints();
+    }
+
+    /// Clears away a call whose [`Run`] has been dropped or leaked before its end.
+    pub(super) fn abandon_unfinished_call(&mut self) {
+        if self.running {
+            self.abandon();
+        }
     }
 }
 
@@ -273,34 +286,41 @@ impl<S: Storage + Send, C: Clock + Send> Run<'_, S, C> {
     /// Waits in the storage's [`idle`](Storage::idle) hook, or the accelerator's, until polling
     /// may get further.
     pub fn idle(&mut self) {
-        if !self.engine.offload.idle() {
-            self.engine.pack.reader_mut().idle();
+        if !self.engine.accelerator.as_mut().is_some_and(Attached::idle) {
+            self.engine.store.idle();
         }
     }
 
     fn advance(&mut self, workers: &dyn Workers) -> Result<Poll<()>, Error> {
         let (engine, checked) = (&mut *self.engine, &self.checked);
-        if !core::mem::replace(&mut self.begun, true) {
+        let (path, begins) = (self.path, !core::mem::replace(&mut self.begun, true));
+        if begins {
             engine.running = true;
-            if engine.scratch.ahead.purpose != Some((checked.call.layer, self.path)) {
-                engine.scratch.ahead.clear(engine.pack.reader_mut());
+            if engine.hinted_call != Some((checked.call.layer, path)) {
+                engine.store.drop_hints();
             }
             let routing = engine.scratch.routes.routing(checked.call.routes, checked.tokens);
-            engine.cache.pin(&mut engine.model.banks[checked.banks.clone()], |expert| {
-                routing.is_used(expert)
-            });
+            let used =
+                checked.banks.clone().filter(|bank| routing.is_used(bank - checked.banks.start));
+            engine.model.pin(&engine.store, used.filter(|_| path == Path::Decode));
             engine.quantize(checked, workers)?;
             self.out.fill(0.0);
         }
-        engine.with_job(checked, workers, |job, io, prefill, decode, offload| {
-            let layer = Layer { input: checked.call.input, first: checked.banks.start };
-            let shared = offload.poll((self.path, layer), job, io, decode, self.out);
-            let progress = shared.unwrap_or_else(|| match self.path {
-                Path::Prefill => prefill.poll(job, io, self.out),
-                Path::Decode => decode.poll(job, io, self.out),
+        engine.with_job(checked, workers, |job, io, paths, accelerator| {
+            match path {
+                Path::Prefill if begins => experts::count_uses(job, io.store, 0..job.tokens),
+                Path::Decode if begins => paths.lookahead.begin(job, io),
+                _ => {}
+            }
+            let shared =
+                accelerator.and_then(|it| it.poll(path, job, io, &mut paths.decode, self.out));
+            let progress = shared.unwrap_or_else(|| match path {
+                Path::Prefill => paths.prefill.poll(job, io, self.out),
+                Path::Decode => paths.decode.poll(job, io, self.out),
             })?;
             if progress.is_ready() {
-                io.record(Stage::Call(self.path), self.started);
+                paths.lookahead.end(io);
+                io.record(Stage::Call(path), self.started);
             }
             Ok(progress)
         })
@@ -310,20 +330,18 @@ impl<S: Storage + Send, C: Clock + Send> Run<'_, S, C> {
         let engine = &mut *self.engine;
         engine.finish();
         // Prefill has begun to read the next layer. What decode's prefetch has left was not needed.
-        engine.scratch.ahead.purpose =
-            Some((LayerId(self.checked.call.layer.0 + 1), Path::Prefill));
+        engine.hinted_call = Some((LayerId(self.checked.call.layer.0 + 1), Path::Prefill));
         if self.path == Path::Decode {
-            engine.scratch.ahead.clear(engine.pack.reader_mut());
+            engine.store.drop_hints();
         }
+        engine.store.tick();
         self.outcome = Some(Ok(()));
     }
 }
 
 impl<S: Storage, C: Clock> Drop for Run<'_, S, C> {
     fn drop(&mut self) {
-        if self.engine.running {
-            self.engine.abandon();
-        }
+        self.engine.abandon_unfinished_call();
     }
 }
 

@@ -3,7 +3,7 @@
 use core::ops::Range;
 use core::time::Duration;
 
-use crate::ffn::Path;
+use super::call::Path;
 use crate::id::LayerId;
 
 /// Something that an engine has just finished. See [`Engine::observe`](crate::Engine::observe).

@@ -2,57 +2,72 @@
 
 use core::time::Duration;
 
-use pi2_io::{Clock, Reader, Storage};
 use pi2_kernels::{Input, InputGroup};
 
-use crate::ahead::Ahead;
-use crate::cache::Cache;
+use super::call::Selection;
+use super::event::{Event, Observer, Stage};
+use super::model::{Bank, Model};
+use super::routing::Routing;
+use super::stats::Stats;
+use crate::config::Config;
 use crate::error::Error;
-use crate::ffn::event::Observer;
-use crate::ffn::model::Bank;
-use crate::ffn::routing::Routing;
-use crate::ffn::{Event, Selection, Stage, Stats};
 use crate::id::LayerId;
-use crate::plan::Config;
+use crate::store::{Source, Store};
 use crate::workers::Workers;
+
+/// Tokens that decode takes through their neurons together. Longer batches take several passes.
+pub(crate) const PASS_TOKENS: usize = 8;
 
 /// A call in progress, as every worker sees it.
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
     pub config: &'a Config,
     pub workers: &'a dyn Workers,
-    pub cache: &'a Cache,
+    pub model: &'a Model,
     /// The layer's banks, by expert.
     pub banks: &'a [Bank],
+    /// The id of the first.
+    pub first_bank: usize,
     /// The next layer's.
     pub following: &'a [Bank],
     pub routing: Routing<'a>,
     pub selection: Selection<'a>,
-    /// The quantised input.
+    /// The input, as it was given and quantised.
+    pub x: &'a [f32],
     pub groups: &'a [InputGroup],
     pub width: usize,
     pub tokens: usize,
 }
 
 impl<'a> Job<'a> {
+    /// The banks that a prompt is known to need, from expert `first` on: this layer's that are in use,
+    /// and then the next layer's if it has no experts. That one is numbered on from these.
+    pub fn banks_from(&self, first: usize) -> impl Iterator<Item = (usize, &'a Bank)> {
+        let here =
+            self.banks.iter().enumerate().skip(first).filter(|it| self.routing.is_used(it.0));
+        let next = (self.banks.len()..)
+            .zip(self.following)
+            .filter(move |it| self.following.len() == 1 && it.0 >= first);
+        here.chain(next)
+    }
+
     pub fn input(&self) -> Result<Input<'a>, Error> {
         Ok(Input::new(self.groups, self.width)?)
     }
 }
 
-/// The side of a call that one worker at a time has: the storage, and the counts.
-pub(crate) struct Io<'a, S: Storage, C: Clock> {
-    pub reader: &'a mut Reader<S, C>,
-    pub ahead: &'a mut Ahead,
+/// The side of a call that one worker at a time has: the store, and the counts.
+pub(crate) struct Io<'a, R: Source> {
+    pub store: &'a mut Store<R>,
     pub stats: &'a mut Stats,
     pub waiting_since: &'a mut Option<Duration>,
     pub observer: &'a Observer,
     pub layer: LayerId,
 }
 
-impl<S: Storage, C: Clock> Io<'_, S, C> {
+impl<R: Source> Io<'_, R> {
     pub fn begin_wait(&mut self) {
-        self.waiting_since.get_or_insert_with(|| self.reader.now());
+        self.waiting_since.get_or_insert_with(|| self.store.now());
     }
 
     pub fn end_wait(&mut self) {
@@ -63,7 +78,7 @@ impl<S: Storage, C: Clock> Io<'_, S, C> {
 
     /// Counts and reports a stage that ends now.
     pub fn record(&mut self, stage: Stage, since: Duration) {
-        let now = self.reader.now();
+        let now = self.store.now();
         *match stage {
             Stage::Call(_) | Stage::Prefetch => &mut self.stats.time,
             Stage::Predict => &mut self.stats.predict_time,

@@ -1,68 +1,121 @@
-//! What the engine keeps of each bank for as long as it lives.
+//! What the engine keeps of each bank for as long as it lives, and the table of its bundles.
 
-use core::mem::MaybeUninit;
 use core::ops::Range;
 
+use pi2_cache::Pinned;
 use pi2_io::{Clock, Pack, Records, Storage};
 
+use crate::config::Config;
 use crate::error::Error;
 use crate::id::{BankId, LayerId};
-use crate::memory::Arena;
-use crate::pack::schema::{self, BankInfo};
-use crate::plan::Config;
-use crate::plan::footprint::Extents;
+use crate::memory::{List, Slab};
+use crate::pack::schema::{self, BankInfo, CLUSTER};
+use crate::store::{Residency, Source, Store, Table, TableId};
 
-/// The most neurons in a cluster of several tokens, each of which wants only some.
-pub(crate) const SHARED_CLUSTER: usize = 2 * CLUSTER;
 /// With every neuron selected, GEMM wins from this many tokens.
 pub(crate) const SMALLEST_PREFILL: usize = 3;
 
-pub(crate) use crate::pack::schema::{CLUSTER, follows};
-
 pub(crate) struct Bank {
     pub info: BankInfo,
-    pub records: Records,
-    /// The key of its first cluster in the hot segment. Cold keys are [`CLUSTER`] times these.
-    pub first_cluster: usize,
+    pub table: TableId,
+    /// The bytes on flash from one bundle to the next, rounded up.
+    pub stride: usize,
+    /// The position of its first cluster among those of its layer.
+    first_cluster: usize,
     /// The predictor's weights. If they were not loaded, `info` has no predictor either.
-    pub predictor: &'static [u8],
+    pub predictor: Slab<u8>,
     /// Where each neuron of the original weights lies, or nothing if they were not reordered.
-    pub positions: &'static [u32],
+    pub positions: Slab<u32>,
     /// From this many tokens, a predicted batch touches too many neurons for the decode path.
     pub prefill_from: usize,
-    /// How many of its first neurons are in the hot segment.
+    /// How many of its first neurons are pinned for the call in progress.
     pub hot: usize,
     /// How many of its first neurons the accelerator holds.
     pub held: usize,
 }
 
 impl Bank {
-    pub fn clusters(&self) -> usize {
-        self.info.neurons.div_ceil(CLUSTER)
-    }
-
-    pub fn cold_key(&self, neuron: usize) -> u32 {
-        (self.first_cluster * CLUSTER + neuron) as u32
-    }
-
-    /// Reads how often each neuron is selected into `scratch`.
-    pub fn profile<'s, S: Storage, C: Clock>(
+    /// Cuts some `neurons` into runs of `len`.
+    pub fn runs(
         &self,
-        id: usize,
-        pack: &mut Pack<S, C>,
-        scratch: &'s mut [f32],
-    ) -> Result<&'s mut [f32], Error> {
-        let (shares, id) = (&mut scratch[..self.info.neurons], BankId(id as u32));
-        if self.info.profiled {
-            schema::read_words(pack, schema::PROFILE, id, shares)?;
-        } else {
-            shares.fill(unprofiled_share(&self.info));
-        }
-        if !shares.iter().all(|share| (0.0..=1.0).contains(share)) {
-            return Err(Error::Bank(id, "a profile that is out of range"));
-        }
-        Ok(shares)
+        neurons: Range<usize>,
+        len: usize,
+    ) -> impl Iterator<Item = (&Self, Range<usize>)> {
+        neurons.clone().step_by(len).map(move |first| (self, first..neurons.end.min(first + len)))
     }
+
+    /// The units of its table that hold some `neurons`.
+    pub fn units(&self, neurons: Range<usize>) -> Range<usize> {
+        let each = self.info.record_neurons;
+        neurons.start / each..neurons.end.div_ceil(each)
+    }
+}
+
+/// A bank as an engine with some [`Config`] sees it.
+pub(crate) struct Described {
+    pub id: BankId,
+    pub info: BankInfo,
+    pub records: Records,
+    /// Its place in its layer.
+    pub expert: usize,
+    pub table: Table,
+}
+
+/// Reads the description of each bank in turn.
+#[derive(Default)]
+pub(crate) struct Descriptions {
+    /// The next bank, its place in its layer, and its description if that has been read.
+    next: u32,
+    expert: usize,
+    peeked: Option<BankInfo>,
+}
+
+impl Descriptions {
+    pub fn next<S: Storage, C: Clock>(
+        &mut self,
+        pack: &mut Pack<S, C>,
+        (config, banks): (&Config, u64),
+    ) -> Result<Described, Error> {
+        let (id, expert, next) = (BankId(self.next), self.expert, BankId(self.next + 1));
+        let mut info = self.peeked.take().map_or_else(|| BankInfo::read(pack, id), Ok)?;
+        self.peeked =
+            (u64::from(next.0) < banks).then(|| BankInfo::read(pack, next)).transpose()?;
+        let place = |info: &BankInfo| (info.layer, info.format.width());
+        if id.0 == 0 {
+            schema::follows(None, place(&info)).map_err(|what| Error::Bank(id, what))?;
+        }
+        if let Some(it) = &self.peeked {
+            schema::follows(Some(place(&info)), place(it))
+                .map_err(|what| Error::Bank(next, what))?;
+        }
+        let layer_goes_on = self.peeked.is_some_and(|it| it.layer == info.layer);
+        (self.next, self.expert) = (next.0, if layer_goes_on { expert + 1 } else { 0 });
+
+        if let Some(predictor) = info.predictor {
+            schema::section(pack, schema::PREDICTOR, id, predictor.bytes())?;
+            if !config.predictors {
+                // The profile describes what the predictor selects.
+                (info.predictor, info.profiled) = (None, false);
+            }
+        }
+        let records = info.records(pack, id)?;
+        let residency = residency(&info, expert > 0 || layer_goes_on, config);
+        let table = Table::records(records, residency).usage(info.usage).blocks_of(CLUSTER);
+        Ok(Described { id, info, records, expert, table })
+    }
+}
+
+/// How a bank's bundles use the memory.
+fn residency(info: &BankInfo, is_expert: bool, config: &Config) -> Residency {
+    let resident_share = match (config.hot_share, info.predictor) {
+        _ if info.is_whole() => return Residency::Recent,
+        (Some(share), _) => share,
+        (None, Some(_)) if !info.profiled => 0.0,
+        // Every token needs every neuron, so there is nothing to adapt to.
+        (None, None) if !is_expert => return Residency::Resident,
+        (None, _) => 0.75,
+    };
+    Residency::Frequent { resident_share }
 }
 
 /// How often each neuron is taken to be selected, in a bank without a profile.
@@ -71,82 +124,100 @@ pub(crate) fn unprofiled_share(info: &BankInfo) -> f32 {
     if info.predictor.is_some() { 0.2 } else { 1.0 }
 }
 
-/// The description of bank `id` as an engine with `config` sees it.
-pub(crate) fn describe<S: Storage, C: Clock>(
-    pack: &mut Pack<S, C>,
-    id: BankId,
-    config: &Config,
-) -> Result<(BankInfo, Records), Error> {
-    let mut info = BankInfo::read(pack, id)?;
-    if let Some(predictor) = info.predictor {
-        schema::section(pack, schema::PREDICTOR, id, predictor.bytes())?;
-        if !config.predictors {
-            // The profile describes what the predictor selects.
-            (info.predictor, info.profiled) = (None, false);
-        }
-    }
-    Ok((info, info.records(pack, id)?))
+pub(crate) struct Model {
+    /// In order of layer.
+    pub banks: List<Bank>,
+    /// What is left for the banks that have not been loaded.
+    pub(super) predictors: Slab<u8>,
+    pub(super) positions: Slab<u32>,
+    /// The resident clusters of the layer being run. Pinning them once a call lets workers reach a
+    /// hot neuron by arithmetic alone.
+    pub(super) pins: Slab<Option<Pinned<'static>>>,
 }
 
-/// The memory of a [`Model`], before it is loaded.
-pub(crate) struct Room {
-    banks: &'static mut [MaybeUninit<Bank>],
-    predictors: &'static mut [u8],
-    positions: &'static mut [u32],
-}
-
-impl Room {
-    pub fn carve(arena: &mut Arena, extents: &Extents) -> Self {
-        Self {
-            banks: arena.uninit(extents.banks),
-            predictors: arena.plain(extents.predictor_bytes),
-            positions: arena.plain(extents.reordered_neurons),
-        }
-    }
-
-    /// Loads every bank's description, predictor and order. `scratch` holds a float for each neuron
-    /// of a bank.
+impl Model {
+    /// Loads the next bank's predictor and order, and gives the store its table and its profile.
+    /// `scratch` holds a float for each of its neurons.
     pub fn load<S: Storage, C: Clock>(
-        mut self,
-        pack: &mut Pack<S, C>,
-        config: &Config,
+        &mut self,
+        store: &mut Store<Pack<S, C>>,
+        Described { id, info, records, expert, table }: Described,
         scratch: &mut [f32],
-    ) -> Result<Model, Error> {
-        let mut first_cluster = 0;
-        for (index, slot) in self.banks.iter_mut().enumerate() {
-            let id = BankId(index as u32);
-            let (info, records) = describe(pack, id, config)?;
-            let changed = Error::Bank(id, "changed while it was being read");
-            let predictor = self.predictors.split_off_mut(..info.predictor_bytes() as usize);
-            let predictor = predictor.ok_or(changed)?;
-            if info.predictor.is_some() {
-                let section = schema::section(pack, schema::PREDICTOR, id, info.predictor_bytes())?;
-                pack.read(&section, predictor)?;
-            }
-            let positions =
-                self.positions.split_off_mut(..info.neurons * usize::from(info.reordered));
-            let positions = positions.ok_or(changed)?;
-            if info.reordered {
-                schema::read_words(pack, schema::POSITIONS, id, positions)?;
-                if positions.iter().any(|&position| position as usize >= info.neurons) {
-                    return Err(Error::Bank(id, "an order that is out of range"));
-                }
-            }
-            let mut bank = Bank {
-                info,
-                records,
-                first_cluster,
-                predictor,
-                positions,
-                prefill_from: 0,
-                hot: 0,
-                held: 0,
-            };
-            bank.prefill_from = prefill_from(bank.profile(index, pack, scratch)?);
-            first_cluster += slot.write(bank).clusters();
+    ) -> Result<(), Error> {
+        let changed = Error::Bank(id, "changed while it was being read");
+        let pack = store.source_mut().ok_or(changed)?;
+        let mut predictor =
+            self.predictors.split_off(info.predictor_bytes() as usize).ok_or(changed)?;
+        if info.predictor.is_some() {
+            let section = schema::section(pack, schema::PREDICTOR, id, info.predictor_bytes())?;
+            pack.read(&section, &mut predictor)?;
         }
-        // SAFETY: the loop wrote every bank.
-        Ok(Model { banks: unsafe { self.banks.assume_init_mut() } })
+        let positions = self.positions.split_off(info.neurons * usize::from(info.reordered));
+        let mut positions = positions.ok_or(changed)?;
+        if info.reordered {
+            schema::read_words(pack, schema::POSITIONS, id, &mut positions)?;
+            if positions.iter().any(|&position| position as usize >= info.neurons) {
+                return Err(Error::Bank(id, "an order that is out of range"));
+            }
+        }
+        let shares = scratch.get_mut(..info.neurons).ok_or(changed)?;
+        shares.fill(unprofiled_share(&info));
+        if info.profiled {
+            schema::read_words(pack, schema::PROFILE, id, shares)?;
+            if !shares.iter().all(|share| (0.0..=1.0).contains(share)) {
+                return Err(Error::Bank(id, "a profile that is out of range"));
+            }
+        }
+
+        let table = store.add(table)?;
+        // Which experts a text needs is not known until it has begun.
+        if !info.is_whole() {
+            store.seed(table, shares)?;
+        }
+        let before = self.banks.last().filter(|_| expert > 0);
+        let first_cluster =
+            before.map_or(0, |it| it.first_cluster + it.info.neurons.div_ceil(CLUSTER));
+        let all = records.span(0..records.count());
+        let bank = Bank {
+            stride: (all.end - all.start).div_ceil(info.neurons as u64) as usize,
+            prefill_from: prefill_from(shares),
+            hot: 0,
+            held: 0,
+            info,
+            table,
+            first_cluster,
+            predictor,
+            positions,
+        };
+        self.banks.push(bank).map(drop).ok_or(changed)
+    }
+
+    /// The positions of a layer's banks: none if there is no such layer.
+    pub fn layer(&self, layer: LayerId) -> Range<usize> {
+        let start = self.banks.partition_point(|bank| bank.info.layer < layer);
+        start..self.banks.partition_point(|bank| bank.info.layer <= layer)
+    }
+
+    /// Pins the resident clusters of some `banks` of one layer, and notes how many each has.
+    pub fn pin<R: Source>(&mut self, store: &Store<R>, banks: impl Iterator<Item = usize>) {
+        for bank in banks {
+            let bank = &mut self.banks[bank];
+            let pins =
+                self.pins.iter_mut().skip(bank.first_cluster).zip(store.pin_resident(bank.table));
+            bank.hot =
+                bank.info.neurons.min(CLUSTER * pins.map(|(pin, it)| *pin = Some(it)).count());
+        }
+    }
+
+    pub fn unpin(&mut self) {
+        self.pins.iter_mut().filter(|pin| pin.is_some()).for_each(|pin| *pin = None);
+    }
+
+    /// The bundles from `neuron` to the end of its cluster, if that is pinned.
+    #[inline]
+    pub fn hot_bundles(&self, bank: &Bank, neuron: usize) -> Option<&[u8]> {
+        let cluster = self.pins.get(bank.first_cluster + neuron / CLUSTER)?.as_deref()?;
+        cluster.get(neuron % CLUSTER * bank.info.format.bytes()..)
     }
 }
 
@@ -157,17 +228,4 @@ fn prefill_from(shares: &[f32]) -> usize {
         missed.sum::<f32>() <= shares.len() as f32 / 2.0
     };
     (0..6).find(covers_half).map_or(64, |doublings| SMALLEST_PREFILL.max(1 << doublings))
-}
-
-pub(crate) struct Model {
-    /// In order of layer.
-    pub banks: &'static mut [Bank],
-}
-
-impl Model {
-    /// The positions of a layer's banks: none if there is no such layer.
-    pub fn layer(&self, layer: LayerId) -> Range<usize> {
-        let start = self.banks.partition_point(|bank| bank.info.layer < layer);
-        start..self.banks.partition_point(|bank| bank.info.layer <= layer)
-    }
 }

@@ -2,17 +2,17 @@
 
 use pi2_kernels::{Input, InputGroup};
 
+use super::call::Route;
 use crate::error::Error;
-use crate::ffn::Route;
-use crate::memory::Arena;
+use crate::memory::{Arena, Slab};
 
 /// Room for the routes of one call.
-pub(crate) struct Table {
+pub(crate) struct RouteTable {
     /// For each expert and token, one more than the position of its route, or zero.
-    cells: &'static mut [u32],
+    cells: Slab<u32>,
 }
 
-impl Table {
+impl RouteTable {
     /// A pack without experts needs no room.
     pub fn carve(arena: &mut Arena, experts: u64, tokens: usize) -> Self {
         let cells = if experts > 1 { experts.saturating_mul(tokens as u64) } else { 0 };
@@ -47,7 +47,7 @@ impl Table {
 
     /// The view of `routes`, which the table was last filled from.
     pub fn routing<'a>(&'a self, routes: Option<&'a [Route]>, tokens: usize) -> Routing<'a> {
-        Routing { cells: self.cells, routes, tokens }
+        Routing { cells: &self.cells, routes, tokens }
     }
 }
 
@@ -60,33 +60,45 @@ pub(crate) struct Routing<'a> {
 
 /// A token that an expert takes.
 #[derive(Clone, Copy)]
-pub(crate) struct Taken {
+pub(crate) struct Routed {
     pub token: usize,
     /// The position of its route, or of the token if the call has no routes.
     pub route: usize,
     pub weight: f32,
 }
 
-impl Routing<'_> {
+impl Routed {
+    /// Adds the expert's `output` for this token to the call's.
+    pub fn add(self, output: &[f32], out: &mut [f32]) {
+        let out = &mut out[self.token * output.len()..][..output.len()];
+        out.iter_mut().zip(output).for_each(|(out, value)| *out += self.weight * value);
+    }
+}
+
+impl<'a> Routing<'a> {
+    pub fn routes(self) -> &'a [Route] {
+        self.routes.unwrap_or_default()
+    }
+
     pub fn has_routes(self) -> bool {
         self.routes.is_some()
     }
 
-    pub fn get(self, expert: usize, token: usize) -> Option<Taken> {
+    pub fn get(self, expert: usize, token: usize) -> Option<Routed> {
         let Some(routes) = self.routes else {
-            return Some(Taken { token, route: token, weight: 1.0 });
+            return Some(Routed { token, route: token, weight: 1.0 });
         };
         let route = (self.cells[expert * self.tokens + token] as usize).checked_sub(1)?;
-        Some(Taken { token, route, weight: routes[route].weight })
+        Some(Routed { token, route, weight: routes[route].weight })
     }
 
     /// The tokens that `expert` takes, in order.
-    pub fn taken(self, expert: usize) -> impl Iterator<Item = Taken> + Clone {
+    pub fn routed(self, expert: usize) -> impl Iterator<Item = Routed> + Clone {
         (0..self.tokens).filter_map(move |token| self.get(expert, token))
     }
 
     pub fn is_used(self, expert: usize) -> bool {
-        self.taken(expert).next().is_some()
+        self.routed(expert).next().is_some()
     }
 
     /// How many tokens the experts take between them.
@@ -103,8 +115,9 @@ pub(crate) fn gather<'s>(
     scratch: &'s mut [InputGroup],
 ) -> Result<Input<'s>, Error> {
     let stride = InputGroup::needed(1, width);
-    let copies = scratch.chunks_mut(stride).zip(tokens);
-    let count =
-        copies.map(|(to, token)| to.copy_from_slice(&groups[token * stride..][..stride])).count();
+    let copy = |(index, token): (usize, usize)| {
+        scratch[index * stride..][..stride].copy_from_slice(&groups[token * stride..][..stride]);
+    };
+    let count = tokens.enumerate().map(copy).count();
     Ok(Input::new(&scratch[..count * stride], width)?)
 }

@@ -11,7 +11,7 @@ use crate::pack::predictor::PredictorShape;
 pub(crate) const COUNT: Tag = Tag(*b"FFNS");
 /// A [`BankInfo`].
 pub(crate) const BANK: Tag = Tag(*b"BANK");
-/// A record for each neuron: its bundle.
+/// The bundles: a record for each, or for each whole expert.
 pub(crate) const BUNDLES: Tag = Tag(*b"NEUR");
 /// An f32 for each neuron: the share of its bank's tokens that select it.
 pub(crate) const PROFILE: Tag = Tag(*b"PROF");
@@ -33,6 +33,8 @@ pub(crate) const MAX_SIZE: usize = 1 << 20;
 const MIN_WORDS: usize = 17;
 const WORDS: usize = 21;
 const MAX_WORDS: usize = 128;
+/// An expert of several records has this many neurons in each.
+pub(crate) const RECORD_NEURONS: usize = 1024;
 
 const GATED: u32 = 1;
 const BIASED: u32 = 1 << 1;
@@ -40,8 +42,9 @@ const PROFILED: u32 = 1 << 2;
 const REORDERED: u32 = 1 << 3;
 const RECTIFIED: u32 = 1 << 4;
 const PRODUCT: u32 = 1 << 5;
+const WHOLE: u32 = 1 << 6;
 const MIXED: u32 = 1 << 7;
-const KNOWN_FLAGS: u32 = GATED | BIASED | PROFILED | REORDERED | RECTIFIED | PRODUCT | MIXED;
+const KNOWN_FLAGS: u32 = (1 << 8) - 1;
 
 /// What calibration measured on samples that it held out.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -67,6 +70,9 @@ pub struct BankInfo {
     pub format: BundleFormat,
     /// How many neurons it has.
     pub neurons: usize,
+    /// How many of their bundles lie in one record: one, or for an expert that is read whole, all of
+    /// them. A very large expert has several records.
+    pub record_neurons: usize,
     /// The share of decoded tokens expected to use it.
     pub usage: f32,
     /// Its predictor, if it has one.
@@ -127,6 +133,11 @@ impl BankInfo {
         })
     }
 
+    /// Whether it is an expert that is read and cached whole, and not neuron by neuron.
+    pub fn is_whole(&self) -> bool {
+        self.record_neurons > 1
+    }
+
     /// The bytes of its bundles, without their padding on flash.
     pub fn bundle_bytes(&self) -> u64 {
         self.neurons as u64 * self.format.bytes() as u64
@@ -143,15 +154,19 @@ impl BankInfo {
         pack: &mut Pack<S, C>,
         bank: BankId,
     ) -> Result<Records, Error> {
+        let (count, bytes) = (self.neurons.div_ceil(self.record_neurons), self.format.bytes());
         (pack.records(BUNDLES, bank.0)?)
-            .filter(|it| it.count() == self.neurons && it.record_bytes() == self.format.bytes())
+            .filter(|it| {
+                it.count() == count
+                    && Some(it.record_bytes()) == bytes.checked_mul(self.record_neurons)
+            })
             .ok_or(Error::Bank(bank, "bundles that do not match its description"))
     }
 
     fn decode(words: [u32; WORDS]) -> Result<Self, &'static str> {
         let [flags, layer, neurons, width, up, activation, parameter, usage, rest @ ..] = words;
         let [rank, projection, scores, threshold, max_share, a, b, c, d, rest @ ..] = rest;
-        let [_, gate, down, alpha] = rest;
+        let [record_neurons, gate, down, alpha] = rest;
         if flags & !KNOWN_FLAGS != 0 {
             return Err("a feature that this version does not know");
         }
@@ -188,6 +203,11 @@ impl BankInfo {
                 .map_err(|_| "a width that does not suit its encodings")?;
         }
         let neurons = size(neurons)?;
+        let record_neurons = if flags & WHOLE == 0 { 1 } else { size(record_neurons)? };
+        let suits = scores == 0 && [neurons, RECORD_NEURONS.min(neurons)].contains(&record_neurons);
+        if flags & WHOLE != 0 && !suits {
+            return Err("records that do not suit a whole expert");
+        }
         let predictor = match scores {
             0 => None,
             _ => Some(PredictorShape {
@@ -210,6 +230,7 @@ impl BankInfo {
             layer: LayerId(layer),
             format: format.gated(flags & GATED != 0).biased(flags & BIASED != 0),
             neurons,
+            record_neurons,
             usage,
             predictor,
             threshold,
@@ -231,6 +252,7 @@ impl BankInfo {
             (REORDERED, self.reordered),
             (RECTIFIED, predictor.is_some_and(|it| it.rectified)),
             (PRODUCT, predictor.is_some_and(|it| it.product)),
+            (WHOLE, self.is_whole()),
             (MIXED, format.is_mixed()),
         ];
         let (activation, parameter, alpha) = match format.activation() {
@@ -266,7 +288,7 @@ impl BankInfo {
             measured(quality.selected_share),
             measured(quality.quantization_error),
             measured(quality.prediction_error),
-            0,
+            if self.is_whole() { size(self.record_neurons) } else { 0 },
             if_mixed(format.gate().unwrap_or(format.up())),
             if_mixed(format.down()),
             alpha.to_bits(),

@@ -2,119 +2,24 @@
 
 use pi2_io::{Clock, Pack, Storage, bookkeeping_bytes};
 
-use crate::engine::Parts;
-use crate::error::{Error, TOO_LARGE, require};
-use crate::ffn::model::{self, CLUSTER, SHARED_CLUSTER};
-use crate::ffn::prefill::SPAN;
-use crate::id::BankId;
+use crate::config::{CacheSize, Config};
+use crate::error::{Error, require};
+use crate::ffn::Scratch;
+use crate::ffn::extents::Extents;
+use crate::ffn::model::Model;
 use crate::memory::Arena;
-use crate::pack::BankInfo;
-use crate::plan::Config;
-use crate::plan::config::CacheSize;
+use crate::pack::schema::CLUSTER;
+use crate::store::{self, Layout};
 
 /// Enough reads in flight to keep flash busy through a prefill layer's attention.
 const LARGEST_BUFFERS: u64 = 32 << 20;
 /// Enough to load a model that will never be read again.
 const LOADING_BUFFERS: u64 = 2 << 20;
 
-/// The totals and maxima of a pack, which size everything.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Extents {
-    /// The storage's.
-    pub alignment: usize,
-    /// The settings that the rest were found for.
-    pub merge_gap: u32,
-    pub predictors: bool,
-    pub banks: u64,
-    pub clusters: u64,
-    pub ffn_bytes: u64,
-    pub predictor_bytes: u64,
-    pub reordered_neurons: u64,
-    /// Whether a bank that has a predictor lacks a profile.
-    pub unprofiled: bool,
-    // The largest of each:
-    pub width: usize,
-    pub neurons: usize,
-    pub bundle_bytes: usize,
-    pub rank: usize,
-    pub predictor_scratch: usize,
-    pub experts: u64,
-    pub layer_clusters: u64,
-    /// The read buffers that one cluster, or one span of the prefill path, may need.
-    pub buffers: u64,
-}
-
-impl Extents {
-    pub fn of<S: Storage, C: Clock>(pack: &mut Pack<S, C>, config: &Config) -> Result<Self, Error> {
-        let (alignment, banks) = (pack.reader().limits().alignment, BankInfo::count(pack)?.into());
-        let mut all = Self {
-            alignment,
-            banks,
-            merge_gap: config.gap() as u32,
-            predictors: config.predictors,
-            ..Self::default()
-        };
-        let (mut last, mut experts, mut layer_clusters) = (None, 0, 0);
-        for id in (0..all.banks as u32).map(BankId) {
-            let (info, records) = model::describe(pack, id, config)?;
-            let this = (info.layer, info.format.row().width());
-            model::follows(last, this).map_err(|what| Error::Bank(id, what))?;
-            if last.replace(this) != Some(this) {
-                (experts, layer_clusters) = (0, 0);
-            }
-            let clusters = info.neurons.div_ceil(CLUSTER) as u64;
-            (experts, layer_clusters) = (experts + 1, layer_clusters + clusters);
-            all.experts = all.experts.max(experts);
-            all.layer_clusters = all.layer_clusters.max(layer_clusters);
-            all.clusters += clusters;
-            all.ffn_bytes += info.bundle_bytes();
-            all.reordered_neurons += info.neurons as u64 * u64::from(info.reordered);
-            all.width = all.width.max(this.1);
-            all.neurons = all.neurons.max(info.neurons);
-            all.bundle_bytes = all.bundle_bytes.max(info.format.bytes());
-            if let Some(predictor) = info.predictor {
-                all.predictor_bytes += predictor.bytes();
-                all.rank = all.rank.max(predictor.rank().unwrap_or(0));
-                all.predictor_scratch = all.predictor_scratch.max(predictor.scratch());
-                all.unprofiled |= !info.profiled;
-            }
-
-            // A read is rounded outwards at both ends, and may start anywhere.
-            let rounding = 2 * pack.reader().cost(0..1) as u64;
-            let cost = |neurons: usize| {
-                let starts = (0..info.neurons.min(SPAN))
-                    .map(|n| records.span(n..info.neurons.min(n + neurons)));
-                starts.map(|range| range.end - range.start).max().unwrap_or(0) + rounding
-            };
-            let cluster = SHARED_CLUSTER.min(info.neurons) as u64 * (cost(1) + config.gap());
-            let bank = cost(info.neurons) + SHARED_CLUSTER as u64 * rounding;
-            all.buffers = all.buffers.max(cluster.min(bank)).max(cost(SPAN));
-        }
-        if all.clusters * CLUSTER as u64 > u32::MAX.into() {
-            return Err(TOO_LARGE);
-        }
-        Ok(all)
-    }
-
-    /// With room for reads that are merged across `gap`, if that is wider.
-    pub fn widened(self, gap: u32) -> Self {
-        let more = SHARED_CLUSTER as u64 * u64::from(gap.saturating_sub(self.merge_gap));
-        Self { merge_gap: gap.max(self.merge_gap), buffers: self.buffers + more, ..self }
-    }
-}
-
-/// The slots of each cache segment.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Slots {
-    pub hot: u64,
-    pub cold: u64,
-}
-
 /// The memory that an [`Engine`](crate::Engine) takes for a pack and a [`Config`], in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     pub(crate) extents: Extents,
-    pub(crate) slots: Slots,
     pub(crate) config: Config,
     buffers: u64,
     /// The buffers with their bookkeeping.
@@ -138,12 +43,13 @@ impl Footprint {
         let least = footprint.buffers;
         if config.buffers.is_none() {
             footprint.grow_cache(config.memory.saturating_sub(footprint.reader));
-            let wanted = if footprint.slots.hot == footprint.extents.clusters {
-                LOADING_BUFFERS
-            } else {
-                let layer = footprint.extents.layer_clusters * footprint.cluster_bytes();
-                LARGEST_BUFFERS.min(4 * layer)
-            };
+            let layer = extents.layer_clusters * (CLUSTER * extents.bundle_bytes) as u64;
+            let loading = LOADING_BUFFERS.min(extents.ffn_bytes / 8);
+            // Leaving weights on flash is to save memory, so their buffers take little of it back.
+            let on_flash = extents.ffn_bytes - footprint.cache_bytes();
+            let wanted = LARGEST_BUFFERS.min(4 * layer).min(on_flash / 8).max(loading);
+            // One expert to compute, one to read ahead, and room for one that was not foreseen.
+            let wanted = wanted.max(if on_flash > 0 { 3 * extents.expert_read } else { 0 });
             // Past a sixteenth of what is to spare, memory does more good in the cache.
             let spare = config.memory.saturating_sub(footprint.min_bytes) / 16;
             footprint.set_buffers(wanted.clamp(least, least.saturating_add(spare)));
@@ -186,9 +92,9 @@ impl Footprint {
         if !config.hot_share.is_none_or(|share| (0.0..=1.0).contains(&share)) {
             return Err(Error::Invalid("the hot share must lie from 0 to 1"));
         }
-        let slots = Slots::default();
-        let mut it = Self { extents, slots, config: *config, buffers: 0, reader: 0, min_bytes: 0 };
-        it.slots = it.slots_for(cache);
+        let mut it = Self { extents, config: *config, buffers: 0, reader: 0, min_bytes: 0 };
+        // A large expert's last record is padded, so the store may count more bytes.
+        it.extents.store.budget = if cache < extents.ffn_bytes { cache } else { u64::MAX };
         it.set_buffers(extents.buffers.max(config.buffers.unwrap_or(0) as u64));
         it.min_bytes = it.total_bytes();
         Ok(it)
@@ -205,39 +111,26 @@ impl Footprint {
 
     /// Unless it has been given a size, makes the cache the largest with which the arena fits.
     fn grow_cache(&mut self, arena: u64) {
-        if self.config.cache.is_some() {
-            return;
+        if self.config.cache.is_none() {
+            let before = *self;
+            self.extents.store.fill(|layout| before.arena_with(layout) <= arena);
         }
-        let (mut fits, mut too_large) = (0, self.extents.ffn_bytes + 1);
-        // The whole model comes first: it needs no cold segment, so it can fit where less does not.
-        let mut bytes = self.extents.ffn_bytes;
-        while too_large - fits > 1 {
-            self.slots = self.slots_for(bytes);
-            *(if self.arena_bytes() <= arena { &mut fits } else { &mut too_large }) = bytes;
-            bytes = fits.midpoint(too_large);
-        }
-        self.slots = self.slots_for(fits);
     }
 
-    fn slots_for(&self, bytes: u64) -> Slots {
-        let extents = &self.extents;
-        if bytes >= extents.ffn_bytes {
-            return Slots { hot: extents.clusters, cold: 0 };
-        }
-        let hot_share = self.config.hot_share.unwrap_or(match extents {
-            Extents { unprofiled: true, .. } => 0.0,
-            Extents { predictor_bytes: 1.., .. } | Extents { experts: 2.., .. } => 0.75,
-            // Every token needs every neuron, so there is nothing to adapt to.
-            _ => 1.0,
-        });
-        let hot = (bytes as f64 * f64::from(hot_share)) as u64 / self.cluster_bytes();
-        let cold = (bytes - hot * self.cluster_bytes()) / extents.bundle_bytes as u64;
-        let most = u64::from(pi2_cache::Shape::MAX_SLOTS);
-        Slots { hot: hot.min(most), cold: if hot_share < 1.0 { cold.min(most) } else { 0 } }
+    /// Cuts an engine's arena up, with the store's share last.
+    pub(crate) fn carve(
+        &self,
+        arena: &mut Arena,
+        layout: &Layout,
+    ) -> Result<(Model, Scratch, store::Parts), Error> {
+        let model = self.extents.carve_model(arena);
+        let scratch = Scratch::carve(arena, &self.extents, self.config.max_batch);
+        Ok((model, scratch, store::Parts::carve(arena, layout)?))
     }
 
-    pub(crate) fn cluster_bytes(&self) -> u64 {
-        (CLUSTER * self.extents.bundle_bytes) as u64
+    fn arena_with(&self, layout: &Layout) -> u64 {
+        let mut arena = Arena::default();
+        self.carve(&mut arena, layout).map_or(u64::MAX, |_| arena.needed())
     }
 
     /// Everything: the arena, and the read buffers with their bookkeeping.
@@ -252,19 +145,17 @@ impl Footprint {
 
     /// The region that [`Engine::new`](crate::Engine::new) needs: predictors, scratch and cache.
     pub fn arena_bytes(&self) -> u64 {
-        let mut arena = Arena::measure();
-        Parts::carve(&mut arena, self).map_or(u64::MAX, |_| arena.needed())
+        self.arena_with(&self.extents.store)
     }
 
     /// The bundles that the cache holds.
     pub fn cache_bytes(&self) -> u64 {
-        let cold = self.slots.cold * self.extents.bundle_bytes as u64;
-        (self.slots.hot * self.cluster_bytes() + cold).min(self.extents.ffn_bytes)
+        self.extents.store.kept_bytes().iter().sum::<u64>().min(self.extents.ffn_bytes)
     }
 
     /// The part of the cache that holds the profile's most frequent clusters for good.
     pub fn hot_bytes(&self) -> u64 {
-        (self.slots.hot * self.cluster_bytes()).min(self.extents.ffn_bytes)
+        self.extents.store.kept_bytes()[0]
     }
 
     /// The predictors that are loaded.

@@ -5,9 +5,12 @@
 
 use core::time::Duration;
 
+use super::experts::Step;
+use super::profile::Experts;
 use super::{Device, Plan, Profile};
-use crate::ffn::decode::{BATCH, COVERED};
-use crate::ffn::model::CLUSTER;
+use crate::ffn::decode::COVERED;
+use crate::pack::schema::CLUSTER;
+use crate::store::SUBMIT_BATCH;
 
 /// The share of a sparse FFN's selected neurons whose gate fires: the paper's figure.
 const FIRING: f64 = 0.8;
@@ -111,7 +114,7 @@ impl Forecast {
         let submitting = reads * device.cpu_per_read.as_secs_f64()
             + HANDLING * traffic.misses * bundle / device.core_rate;
         // The device rests while a layer's first batch is queued, and its last one taken in.
-        let ends = submitting * (2.0 * BATCH as f64 * profile.layers / reads).min(1.0);
+        let ends = submitting * (2.0 * SUBMIT_BATCH as f64 * profile.layers / reads).min(1.0);
         let (ffn, overlapped) = if lookahead {
             let ffn = (LEADING * submitting - dense).max(compute + submitting / cores);
             let foreseen = FORESIGHT * f64::from(COVERED) * reading;
@@ -120,23 +123,29 @@ impl Forecast {
             let ffn = (LEADING * submitting).max(compute + submitting / cores);
             (ffn, ffn - ends)
         };
+        let Experts { all, needed, .. } = profile.experts;
+        let touched = all * any(needed / all.max(1.0), tokens);
+        let streaming = product(touched, batch * needed) * (1.0 - plan.accelerator_share);
+        let experts = Step::new(plan, device, profile, touched, [dense, streaming]);
+        let missed = traffic.misses * bundle + experts.missed;
         let seconds = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
         Self {
             tokens,
             dense: seconds(dense),
             predict: seconds(if lookahead { (1.0 + GUESSING) * predict } else { predict }),
-            ffn: seconds(ffn),
-            io_wait: seconds((reading - overlapped).max(0.0)),
-            hit_rate: 1.0 - traffic.misses / traffic.touched.max(1.0),
-            reads,
-            flash_bytes: bytes,
+            ffn: seconds(ffn + streaming + experts.checking),
+            io_wait: seconds((reading - overlapped).max(0.0) + experts.waiting),
+            hit_rate: 1.0 - missed / (traffic.touched * bundle + experts.touched).max(1.0),
+            reads: reads + experts.reads,
+            flash_bytes: bytes + experts.missed,
         }
     }
 }
 
 impl Traffic {
     fn of(plan: &Plan, profile: &Profile, tokens: usize) -> Self {
-        let cached = plan.footprint.cache_bytes() as f64 / plan.footprint.ffn_bytes() as f64;
+        let by_neuron = plan.footprint.ffn_bytes() as f64 - profile.experts.all;
+        let cached = plan.footprint.cache_bytes() as f64 / by_neuron.max(1.0);
         let all: f64 = profile.bins.iter().map(|bin| bin.neurons).sum();
         let mut room = if cached < 1.0 { cached * all } else { f64::INFINITY };
         let bundle = profile.extents.bundle_bytes as f64;

@@ -20,20 +20,20 @@
 //! # Ok::<(), pi2_sched::Error>(())
 //! ```
 
-pub(crate) mod config;
 mod device;
+mod experts;
 pub(crate) mod footprint;
 mod forecast;
 #[cfg(feature = "std")]
 mod probe;
 mod profile;
 
-pub(crate) use config::Config;
 pub use device::Device;
 pub(crate) use footprint::Footprint;
 pub use forecast::Forecast;
 pub use profile::Profile;
 
+use crate::config::Config;
 use crate::error::Error;
 
 /// Something more elaborate is chosen only if it is expected to be this much faster.
@@ -113,7 +113,7 @@ impl Plan {
     /// The fastest with the merge gap and the queue of `limits`.
     fn fastest(device: &Device, profile: &Profile, limits: &Limits) -> Result<Self, Error> {
         let config = limits.config;
-        let footprint = Footprint::new(profile.extents.widened(config.gap() as u32), &config)?;
+        let footprint = Footprint::new(profile.extents.widened(config.gap()), &config)?;
         footprint.require_budget()?;
 
         let evaluate = |threads, two_phase, lookahead| {
@@ -129,10 +129,14 @@ impl Plan {
             plan
         };
         let threads = either(limits.threads, [device.big_cores, device.cores()]);
+        // The engine itself stops reading whole experts ahead where that does not pay.
+        let experts_on_flash =
+            profile.experts.all > 0.0 && footprint.cache_bytes() < footprint.ffn_bytes();
+        let lookahead = limits.lookahead.or(experts_on_flash.then_some(true));
         let mut best =
-            evaluate(threads[0], config.two_phase == Some(true), limits.lookahead == Some(true));
+            evaluate(threads[0], config.two_phase == Some(true), lookahead == Some(true));
         for threads in threads {
-            for lookahead in either(limits.lookahead, [false, true]) {
+            for lookahead in either(lookahead, [false, true]) {
                 for two_phase in either(config.two_phase, [false, true]) {
                     best = best.or(evaluate(threads, two_phase, lookahead));
                 }
@@ -154,7 +158,7 @@ impl Plan {
 
     /// Its choice of [`Config::merge_gap`].
     pub fn merge_gap(&self) -> u32 {
-        self.config.gap() as u32
+        self.config.gap()
     }
 
     /// Its choice of [`Config::queue_depth`].

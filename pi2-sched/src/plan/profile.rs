@@ -2,12 +2,11 @@
 
 use pi2_io::{Clock, Pack, Storage};
 
+use crate::config::Config;
 use crate::error::Error;
-use crate::ffn::model::{self, unprofiled_share};
-use crate::id::BankId;
+use crate::ffn::extents::Extents;
+use crate::ffn::model::{Described, Descriptions, unprofiled_share};
 use crate::pack::schema;
-use crate::plan::Config;
-use crate::plan::footprint::Extents;
 
 /// Four to each halving of the chance that a token needs a neuron.
 const BINS: usize = 64;
@@ -20,12 +19,23 @@ pub(super) struct Bin {
     pub needed: f64,
 }
 
+/// The whole experts that not every token needs, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Experts {
+    pub all: f64,
+    /// What one token needs.
+    pub needed: f64,
+    /// The largest record, which is one read.
+    pub each: f64,
+}
+
 /// A summary of a pack: its sizes, and how often its neurons are needed.
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
     pub(super) extents: Extents,
     /// The most frequent first.
     pub(super) bins: [Bin; BINS],
+    pub(super) experts: Experts,
     /// What one token passes through.
     pub(super) layers: f64,
     pub(super) dense_bytes: f64,
@@ -50,6 +60,7 @@ impl Profile {
         let mut it = Self {
             extents: Extents::of(pack, config)?,
             bins: [Bin::default(); BINS],
+            experts: Experts::default(),
             layers: 0.0,
             dense_bytes: 0.0,
             predictor_bytes: 0.0,
@@ -59,9 +70,10 @@ impl Profile {
             sparse: false,
             density: 1.0,
         };
-        let mut last_layer = None;
-        for id in (0..it.extents.banks as u32).map(BankId) {
-            let (info, records) = model::describe(pack, id, config)?;
+        let (mut banks, mut last_layer) = (Descriptions::default(), None);
+        for _ in 0..it.extents.banks {
+            let Described { id, info, records, .. } =
+                banks.next(pack, (config, it.extents.banks))?;
             let usage = f64::from(info.usage);
             if usage > 0.0 {
                 it.layers += f64::from(last_layer.replace(info.layer) != Some(info.layer));
@@ -74,6 +86,12 @@ impl Profile {
                 it.sparse = info.format.activation().is_sparse();
                 it.head = (it.sparse && records.is_split()).then(|| records.head_bytes() as f64);
                 it.density = row.width() as f64 / row.bytes() as f64;
+            }
+            if info.is_whole() && usage < 1.0 {
+                it.experts.all += info.bundle_bytes() as f64;
+                it.experts.needed += usage * info.bundle_bytes() as f64;
+                it.experts.each = it.experts.each.max(records.record_bytes() as f64);
+                continue;
             }
             if !info.profiled {
                 it.count(info.neurons, info.usage * unprofiled_share(&info));

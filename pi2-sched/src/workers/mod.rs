@@ -2,19 +2,19 @@
 
 #[cfg(feature = "std")]
 mod cores;
-mod errand;
-mod lock;
 pub(crate) mod matmul;
 #[cfg(feature = "std")]
 mod pool;
+mod prologue;
+pub(crate) mod sync;
 
 #[cfg(feature = "std")]
 pub(crate) use cores::Cores;
-pub(crate) use errand::Errand;
-pub(crate) use lock::Lock;
 pub use matmul::matmul;
 #[cfg(feature = "std")]
 pub use pool::Pool;
+pub(crate) use prologue::WithPrologue;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 /// Cores that can run a job together. An engine shares them with its own attention.
 ///
@@ -64,9 +64,10 @@ pub fn for_each<I: Iterator + Send>(
     if workers.count() == 1 || items.size_hint().1.is_some_and(|most| most <= 1) {
         return items.for_each(task);
     }
-    let items = Lock::new(items.fuse());
+    let items = SpinMutex::new(items.fuse());
     workers.broadcast(&|| {
-        while let Some(item) = items.with(workers, Iterator::next) {
+        let next = || lock(workers, &items).next();
+        while let Some(item) = next() {
             task(item);
         }
     });
@@ -78,11 +79,26 @@ pub(crate) fn try_for_each<I: Iterator + Send, E: Send>(
     items: I,
     task: impl Fn(I::Item) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    let outcome = Lock::new(Ok(()));
+    let outcome = SpinMutex::new(Ok(()));
     for_each(workers, items, |item| {
         if let Err(error) = task(item) {
-            outcome.with(workers, |outcome| *outcome = Err(error));
+            *lock(workers, &outcome) = Err(error);
         }
     });
     outcome.into_inner()
+}
+
+/// Takes a lock that guards a few instructions. Its holder may have lost its core, so waiters
+/// [`relax`](Workers::relax).
+pub(crate) fn lock<'a, T>(workers: &dyn Workers, mutex: &'a SpinMutex<T>) -> SpinMutexGuard<'a, T> {
+    let mut round = 0u32;
+    loop {
+        if let Some(guard) = mutex.try_lock() {
+            return guard;
+        }
+        while mutex.is_locked() {
+            workers.relax(round);
+            round = round.saturating_add(1);
+        }
+    }
 }

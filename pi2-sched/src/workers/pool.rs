@@ -2,26 +2,30 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::Workers;
 use super::cores::{Cores, prefer};
-use super::{Lock, Workers};
+use super::sync::thread::{self, JoinHandle};
+use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Mutex};
+
+#[cfg(all(test, loom))]
+mod loom;
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
 /// How long a helper stays awake after its last job. Waking one costs tens of microseconds.
-const LINGER: Duration = Duration::from_micros(500);
+const LINGER: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 500 });
 /// Waits longer than this many rounds give the core to any other thread that wants it.
-const SPINS: u32 = 200;
+const SPINS: u32 = if cfg!(loom) { 0 } else { 200 };
 
 // The bits of `Shared::state`.
 const INSIDE: u32 = OPEN - 1;
 const OPEN: u32 = 1 << 12;
-const EPOCH: u32 = OPEN << 1;
+const ASLEEP: u32 = OPEN << 1;
+const EPOCH: u32 = ASLEEP << 1;
 
 /// [`Workers`] on threads of their own, which sleep when there is nothing to do.
 ///
@@ -30,19 +34,20 @@ const EPOCH: u32 = OPEN << 1;
 pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
-    broadcasting: Lock<()>,
+    /// Set by the one caller that has the helpers.
+    broadcasting: AtomicBool,
 }
 
 #[derive(Default)]
 #[repr(align(128))]
 struct Shared {
-    /// Which broadcast this is, whether it may be entered, and how many helpers are inside.
+    /// Which broadcast this is, whether it must wake a helper, whether it may be entered, and how
+    /// many helpers are inside.
     state: AtomicU32,
     /// Points to the [`Job`] while the state is open or a helper is inside.
     job: AtomicPtr<()>,
     /// Helpers from this number on stay asleep.
     active: AtomicUsize,
-    asleep: AtomicUsize,
     stop: AtomicBool,
     panicked: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -62,7 +67,8 @@ impl Pool {
             };
             thread::Builder::new().name("pi2-worker".into()).spawn(serve).ok()
         });
-        let pool = Self { helpers: helpers.collect(), shared, broadcasting: Lock::new(()) };
+        let pool =
+            Self { helpers: helpers.collect(), shared, broadcasting: AtomicBool::new(false) };
         pool.set_count(threads);
         pool
     }
@@ -75,7 +81,8 @@ impl Pool {
     /// Uses `threads` of the workers from the next broadcast on, at least one and at most all: for
     /// a device that is hot or low on charge. Any thread may call it.
     pub fn set_count(&self, threads: usize) {
-        self.shared.active.store(threads.saturating_sub(1).min(self.helpers.len()), SeqCst);
+        // Relaxed: unparking shows it to the helpers that must act on it.
+        self.shared.active.store(threads.saturating_sub(1).min(self.helpers.len()), Relaxed);
         self.wake();
     }
 
@@ -89,7 +96,8 @@ impl Pool {
         struct Close<'a>(&'a Shared);
         impl Drop for Close<'_> {
             fn drop(&mut self) {
-                let mut state = self.0.state.fetch_and(!OPEN, AcqRel);
+                // Acquire, here and below: pairs with each helper's leaving.
+                let mut state = self.0.state.fetch_and(!OPEN, Acquire);
                 let mut round = 0;
                 while state & INSIDE != 0 {
                     relax(round);
@@ -102,10 +110,12 @@ impl Pool {
         // One is left over if the last caller's own share panicked too.
         shared.take_panic();
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        // Sequentially consistent with `Shared::sleep`: either a helper sees this or we see it asleep.
-        shared.state.fetch_add(EPOCH | OPEN, SeqCst);
+        // Release: pairs with each helper's entering.
+        let before = shared.state.fetch_add(EPOCH | OPEN, Release);
         let close = Close(shared);
-        if shared.asleep.load(SeqCst) != 0 {
+        if before & ASLEEP != 0 {
+            // Acquire: pairs with `Shared::sleep`, so that `wake` counts the sleeper as active.
+            shared.state.fetch_and(!ASLEEP, Acquire);
             self.wake();
         }
         job();
@@ -157,12 +167,12 @@ impl Shared {
         self.state.fetch_sub(1, Release);
     }
 
+    /// Sleeps unless a broadcast has begun since `seen`. Both change the same word, so either this
+    /// sees the broadcast or the broadcast sees the flag.
     fn sleep(&self, seen: u32) {
-        self.asleep.fetch_add(1, SeqCst);
-        if self.state.load(SeqCst) / EPOCH == seen / EPOCH {
+        if self.state.fetch_or(ASLEEP, Release) / EPOCH == seen / EPOCH {
             thread::park();
         }
-        self.asleep.fetch_sub(1, Relaxed);
     }
 }
 
@@ -176,9 +186,19 @@ impl Workers for Pool {
     }
 
     fn broadcast(&self, job: &(dyn Fn() + Sync)) {
-        if self.count() == 1 || self.broadcasting.try_with(|()| self.run(job)).is_none() {
-            job();
+        /// Hands the helpers on to the next caller, also after a panic.
+        struct Turn<'a>(&'a AtomicBool);
+        impl Drop for Turn<'_> {
+            fn drop(&mut self) {
+                self.0.store(false, Release);
+            }
         }
+
+        if self.count() == 1 || self.broadcasting.swap(true, Acquire) {
+            return job();
+        }
+        let _turn = Turn(&self.broadcasting);
+        self.run(job);
     }
 
     fn relax(&self, round: u32) {

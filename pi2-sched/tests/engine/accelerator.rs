@@ -171,11 +171,12 @@ fn assert_close(actual: &[f32], expected: &[f32]) {
 #[test]
 fn shared_calls_match_the_cpu_and_have_the_same_bits_at_any_cache() {
     let tight = holding(500).with_queue(1).with_decode_batch(2);
-    for shape in SHAPES {
+    for shape in SHAPES.into_iter().chain([WHOLE]) {
         let model = Model::new(shape);
         for (limits, share) in [(roomy(), 0.5), (roomy(), 1.0), (tight, 1.0)] {
             let sharing = Sharing::default().share(share).required(true);
             let mut cpu = Rig::new(&model, 1.0);
+            cpu.engine.warm().unwrap();
             let mut rigs =
                 [0.0, 0.4, 1.0].map(|cache| Rig::new(&model, cache).with(limits, sharing));
             rigs[1].panel().pace = MICROSECOND;

@@ -36,15 +36,20 @@ unsafe impl GlobalAlloc for Counting {
 
 #[test]
 fn calls_allocate_nothing() {
+    [EXPERTS, WHOLE].into_iter().for_each(allocates_nothing);
+}
+
+fn allocates_nothing(shape: Shape) {
     let (model, folder) =
-        (Model::new(EXPERTS), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        (Model::new(shape), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
     let path = folder.path().join("model.pi2");
     std::fs::write(&path, &model.image).unwrap();
     let mut engine =
-        Engine::open(path, &Config::default().cache_share(0.1).two_phase(true)).unwrap();
+        Engine::open(path, &Config::default().cache_share(0.3).two_phase(true)).unwrap();
     let batches: Vec<_> =
         (0..20).map(|step| model.batch(step % 2, [1, 64, 3][step % 3], step as u64)).collect();
     let (pool, both, mut out) = (Pool::new(2), Barrier::new(2), vec![0.0; 64 * EXPERTS.width]);
+    ALLOCATIONS.store(0, Relaxed);
     pool.broadcast(&|| {
         both.wait();
         WATCHED.set(true);
@@ -58,4 +63,5 @@ fn calls_allocate_nothing() {
     assert!(engine.stats().misses > 0);
     drop(std::hint::black_box(Box::new(1)));
     assert_eq!(ALLOCATIONS.load(Relaxed), 1, "the counter itself works");
+    WATCHED.set(false);
 }

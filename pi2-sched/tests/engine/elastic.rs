@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use pi2_sched::{Config, Inline, Path, Pool};
+use pi2_sched::{Config, Engine, Inline, Path, Pool};
 
-use crate::model::{Model, SHAPES, SPARSE};
+use crate::model::*;
 
 #[test]
 fn shrinking_gives_pages_back_and_growing_fills_them_again() {
@@ -32,7 +32,7 @@ fn shrinking_gives_pages_back_and_growing_fills_them_again() {
 #[test]
 fn resizing_from_another_thread_changes_no_bit() {
     let pool = Pool::new(2);
-    for shape in SHAPES {
+    for shape in EVERY_SHAPE {
         let model = Model::new(shape);
         let mut resident = model.engine(Config::default());
         let mut engine = model.engine(Config::default().cache_share(0.7));
@@ -56,4 +56,39 @@ fn resizing_from_another_thread_changes_no_bit() {
         });
         assert_eq!((differences, engine.slots_in_use()), (0, 0), "{shape:?}");
     }
+}
+
+/// The share of each layer's bundles that eight tokens find in RAM.
+fn hit_rates(model: &Model, engine: &mut Engine<Flash, Ticks>) -> [f64; LAYERS] {
+    std::array::from_fn(|layer| {
+        let batch = model.batch(layer, 8, 1);
+        engine.take_stats();
+        batch.run(engine, batch.call().path(Path::Decode), &Inline).unwrap();
+        engine.stats().hit_rate()
+    })
+}
+
+#[test]
+fn shrinking_keeps_the_most_used_weights_of_every_layer() {
+    for (shape, hot_share) in [(DENSE, 1.0), (SPARSE, 1.0), (SPARSE, 0.0)] {
+        let model = Model::new(Shape { neurons: 3200, width: 32, ..shape });
+        let config = Config::default().hot_share(hot_share);
+        let mut shrunk = model.engine(config.cache_share(0.8));
+        shrunk.cache_control().resize(0.125);
+        let actual = hit_rates(&model, &mut shrunk);
+        let expected = hit_rates(&model, &mut model.engine(config.cache_share(0.1)));
+        for layer in 0..LAYERS {
+            assert!((actual[layer] - expected[layer]).abs() < 0.03, "{actual:?} {expected:?}");
+        }
+    }
+}
+
+#[test]
+fn growing_refills_the_part_that_follows_use_too() {
+    let (model, config) = (Model::new(SPARSE), Config::default().cache_share(0.6).hot_share(0.2));
+    let mut engine = model.engine(config);
+    engine.cache_control().resize(0.0);
+    assert_eq!(hit_rates(&model, &mut engine), [0.0; LAYERS]);
+    engine.cache_control().resize(1.0);
+    assert_eq!(hit_rates(&model, &mut engine), hit_rates(&model, &mut model.engine(config)));
 }

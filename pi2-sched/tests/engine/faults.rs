@@ -1,5 +1,7 @@
 //! Failing flash gives the right bits or an error, and leaves the engine whole.
 
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use crate::model::*;
 /// fault and how many failed.
 fn schedules(count: u64) -> (u32, u32) {
     let (mut survived, mut failed, pool) = (0, 0, Pool::new(2));
-    for model in SHAPES.map(Model::new) {
+    for model in EVERY_SHAPE.map(Model::new) {
         let batches =
             [(0, 1), (1, 3), (0, 20), (1, 1)].map(|(layer, tokens)| model.batch(layer, tokens, 8));
         let mut healthy = model.engine(Config::default());
@@ -70,7 +72,7 @@ fn seeded_fault_schedules() {
 #[test]
 #[ignore = "takes a minute"]
 fn ten_thousand_seeded_fault_schedules() {
-    let (survived, failed) = schedules(2500);
+    let (survived, failed) = schedules(1000);
     assert!(survived > 2000 && failed > 2000, "{survived} {failed}");
 }
 
@@ -151,10 +153,18 @@ fn a_call_that_is_dropped_or_leaked_midway_harms_nothing() {
 
 #[test]
 fn an_engine_that_is_dropped_with_reads_in_flight_writes_nowhere() {
-    let model = Model::new(SPARSE);
+    for (shape, cache) in [(SPARSE, 0.0), (WHOLE, 0.5)] {
+        writes_nowhere(
+            &Model::new(shape),
+            Config::default().cache_share(cache).buffer_bytes(1 << 20),
+        );
+    }
+}
+
+fn writes_nowhere(model: &Model, config: Config) {
     let path = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     std::fs::write(&path, &model.image).unwrap();
-    let (config, mut pending) = (Config::default().cache_bytes(0).buffer_bytes(1 << 20), 0);
+    let mut pending = 0;
     for round in 0..8 {
         let batch = model.batch(0, [1, 40][round % 2], 1);
         for pack in io::Backend::ALL.iter().flat_map(|&it| io::Pack::open_file(&path, it)) {
@@ -171,4 +181,45 @@ fn an_engine_that_is_dropped_with_reads_in_flight_writes_nowhere() {
         }
     }
     assert!(pending > 0, "no read was in flight");
+}
+
+/// Two workers, of which the later panics as soon as the engine asks it anything.
+struct Panicking;
+
+thread_local!(static DOOMED: Cell<bool> = const { Cell::new(false) });
+
+impl Workers for Panicking {
+    fn count(&self) -> usize {
+        assert!(!DOOMED.get(), "a worker broke down");
+        // Lets the other one claim a cluster.
+        std::thread::sleep(Duration::from_millis(2));
+        2
+    }
+
+    fn broadcast(&self, job: &(dyn Fn() + Sync)) {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(1));
+                DOOMED.set(true);
+                job();
+            });
+            job();
+        });
+    }
+}
+
+#[test]
+fn a_worker_that_panics_ends_the_call_and_the_engine_goes_on() {
+    let (done, ended) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let model = Model::new(Shape { neurons: 4000, ..DENSE });
+        let (mut engine, batch) = (model.engine(Config::default()), model.batch(0, 1, 1));
+        let expected = batch.run(&mut engine, batch.call(), &Inline);
+        let call = AssertUnwindSafe(|| batch.run(&mut engine, batch.call(), &Panicking));
+        assert!(catch_unwind(call).is_err());
+        assert_eq!(engine.slots_in_use(), 0);
+        assert_eq!(batch.run(&mut engine, batch.call(), &Pool::new(2)), expected);
+        done.send(()).unwrap();
+    });
+    ended.recv_timeout(Duration::from_secs(120)).expect("the call hangs");
 }

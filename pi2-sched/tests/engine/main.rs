@@ -3,6 +3,7 @@
 mod accelerator;
 mod allocation;
 mod elastic;
+mod experts;
 mod faults;
 mod model;
 mod plan;

@@ -34,6 +34,8 @@ pub struct Shape {
     pub gated: bool,
     /// Also brings biases, a profile and a shuffled order.
     pub predicted: bool,
+    /// Biases without a predictor.
+    pub biased: bool,
     /// Small blocks make these small bundles split into a head and a tail.
     pub block: usize,
 }
@@ -47,6 +49,7 @@ pub const DENSE: Shape = Shape {
     activation: Activation::Silu,
     gated: true,
     predicted: false,
+    biased: false,
     block: 4096,
 };
 pub const SPARSE: Shape =
@@ -56,6 +59,23 @@ pub const UNGATED: Shape =
 pub const EXPERTS: Shape =
     Shape { experts: 4, neurons: 270, width: 160, activation: Activation::DRelu, ..SPARSE };
 pub const SHAPES: [Shape; 4] = [DENSE, SPARSE, UNGATED, EXPERTS];
+/// Experts without predictors, which are stored whole.
+pub const WHOLE: Shape = Shape { experts: 4, neurons: 290, ..DENSE };
+/// From this width, 4-bit down rows take another kernel.
+const WIDE: Shape = Shape { width: 2048, neurons: 72, encoding: Encoding::Q4, ..DENSE };
+/// For the suites that compare an engine with itself: also the 4-bit paths that users get.
+pub const EVERY_SHAPE: [Shape; 10] = [
+    DENSE,
+    SPARSE,
+    UNGATED,
+    EXPERTS,
+    WHOLE,
+    Shape { encoding: Encoding::Q4, ..SPARSE },
+    Shape { encoding: Encoding::Q4, ..EXPERTS },
+    Shape { encoding: Encoding::Q4, width: 288, ..WHOLE },
+    WIDE,
+    Shape { experts: 4, ..WIDE },
+];
 
 pub struct Ffn {
     gate: Vec<f32>,
@@ -96,22 +116,23 @@ pub type Flash = Simulated<SliceStorage<Arc<[u8]>>, Ticks>;
 impl Model {
     pub fn new(shape: Shape) -> Self {
         let Shape { width, neurons, predicted, .. } = shape;
+        let biased = predicted || shape.biased;
         let row = RowFormat::new(shape.encoding, width).unwrap();
-        let format = BundleFormat::new(row, shape.activation).gated(shape.gated).biased(predicted);
+        let format = BundleFormat::new(row, shape.activation).gated(shape.gated).biased(biased);
         let mut writer = PackWriter::new(Cursor::new(vec![]), 7);
         writer.set_block_size(shape.block).unwrap();
         let (mut builder, mut random, mut ffns) = (Builder::new(writer), Random(1), vec![]);
         for index in 0..LAYERS * shape.experts {
             let [gate, up, down] =
                 [(); 3].map(|()| random.values(width * neurons, 2.0 / (width as f32).sqrt()));
-            let size = f32::from(predicted);
+            let size = f32::from(biased);
             let gate_bias: Vec<f32> =
                 random.values(neurons, 0.5 * size).iter().map(|b| b - 0.6 * size).collect();
             let ffn = Ffn { gate, up, down, gate_bias, up_bias: random.values(neurons, size) };
             let weights = Weights::new(&ffn.up, &ffn.down)
                 .gate(shape.gated.then_some(&ffn.gate[..]))
-                .gate_bias(predicted.then_some(&ffn.gate_bias[..]))
-                .up_bias(predicted.then_some(&ffn.up_bias[..]));
+                .gate_bias(biased.then_some(&ffn.gate_bias[..]))
+                .up_bias(biased.then_some(&ffn.up_bias[..]));
             let mut bank = Bank::quantize(format, weights).unwrap();
             if predicted {
                 let copy = RowFormat::new(Encoding::Q4, width).unwrap();
@@ -194,6 +215,13 @@ impl Model {
                     Activation::Relu if !self.shape.gated => up.max(0.0),
                     Activation::Relu => gate.max(0.0) * up,
                     Activation::DRelu => gate.max(0.0) * up.max(0.0),
+                    Activation::SquaredRelu if !self.shape.gated => up.max(0.0).powi(2),
+                    Activation::SquaredRelu => gate.max(0.0).powi(2) * up,
+                    Activation::ClampedSwiglu { alpha, limit } => {
+                        let (alpha, limit) = (f64::from(alpha), f64::from(limit));
+                        let gate = gate.min(limit);
+                        gate / (1.0 + (-alpha * gate).exp()) * (up.clamp(-limit, limit) + 1.0)
+                    }
                     _ => gate / (1.0 + (-gate).exp()) * up,
                 };
                 for (column, out) in

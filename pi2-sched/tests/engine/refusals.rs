@@ -125,3 +125,27 @@ fn wrong_banks_are_refused() {
     let pack = Pack::open(Reader::with_capacity(empty, 4096).unwrap()).unwrap();
     assert_eq!(Engine::load(pack, &Config::default()).unwrap_err(), Error::NoBanks);
 }
+
+#[test]
+fn a_limit_that_no_predictor_would_apply_is_refused() {
+    for (shape, predictors) in [(DENSE, true), (SPARSE, false)] {
+        let mut engine = Model::new(shape).engine(Config::default().predictors(predictors));
+        for outcome in [engine.set_max_share(BankId(0), 0.5), engine.set_threshold(BankId(0), 0.0)]
+        {
+            assert!(outcome.unwrap_err().to_string().contains("no predictor"));
+        }
+        // These ask for every neuron, which is what happens.
+        assert_eq!(engine.set_max_share(BankId(0), 1.0), Ok(()));
+        assert_eq!(engine.set_threshold(BankId(0), f32::NEG_INFINITY), Ok(()));
+    }
+}
+
+#[test]
+fn a_smaller_cache_saves_memory_on_a_small_model() {
+    let model = Model::new(Shape { neurons: 9000, ..DENSE });
+    let [quarter, whole] = [0.25, 1.0].map(|share| {
+        Footprint::of(&mut model.pack(0), &Config::default().cache_share(share)).unwrap()
+    });
+    let saved = whole.total_bytes().saturating_sub(quarter.total_bytes());
+    assert!(saved > whole.ffn_bytes() * 6 / 10, "{saved} of {}", whole.ffn_bytes());
+}

@@ -6,7 +6,7 @@ use crate::model::*;
 
 #[test]
 fn both_paths_match_the_reference() {
-    for model in SHAPES.map(Model::new) {
+    for model in SHAPES.into_iter().chain([WHOLE]).map(Model::new) {
         let mut engine = model.engine(Config::default().cache_share(0.3));
         for (layer, tokens) in [(0, 1), (1, 2), (0, 19)] {
             let batch = model.batch(layer, tokens, 5);
@@ -22,7 +22,7 @@ fn both_paths_match_the_reference() {
 
 #[test]
 fn each_route_keeps_its_own_selection_in_the_weights_numbering() {
-    for model in SHAPES.map(Model::new) {
+    for model in SHAPES.into_iter().chain([WHOLE]).map(Model::new) {
         let (mut engine, batch) =
             (model.engine(Config::default().cache_share(0.2)), model.batch(1, 11, 3));
         let wanted =
@@ -156,4 +156,21 @@ fn a_prefetch_is_submitted_once_whether_or_not_its_work_broadcasts() {
         engine.stats().reads
     });
     assert!(reads[0] > 0 && reads == [reads[0]; 3], "{reads:?}");
+}
+
+#[test]
+fn the_callers_own_reads_leave_a_prefetch_alone() {
+    let model = Model::new(SPARSE);
+    let mut engine = model.engine(Config::default().cache_share(0.2).buffer_bytes(1 << 20));
+    let batch = model.batch(1, 1, 4);
+    engine.prefetch(batch.call(), &Inline).unwrap();
+    assert_eq!(BankInfo::count(engine.pack_mut()), Ok(2));
+    batch.run(&mut engine, batch.call(), &Inline).unwrap();
+    let stats = engine.stats();
+    assert!(stats.prefetched > 0 && stats.prefetch_hits == stats.prefetched, "{stats:?}");
+
+    // Nor do the reads that prefill starts for the next layer take all the room.
+    let prompt = model.batch(0, 40, 1);
+    prompt.run(&mut engine, prompt.call(), &Inline).unwrap();
+    assert_eq!(BankInfo::count(engine.pack_mut()), Ok(2));
 }

@@ -1,5 +1,6 @@
 //! Where the bytes live and when they move never changes a result.
 
+use std::io::Write;
 use std::time::Duration;
 
 use pi2_sched::io::{Backend, Clock, Pack, Storage};
@@ -34,7 +35,7 @@ fn session<S: Storage + Send, C: Clock + Send>(
 
 #[test]
 fn at_any_budget_on_any_threads_in_any_order() {
-    for model in SHAPES.map(Model::new) {
+    for model in EVERY_SHAPE.map(Model::new) {
         let expected = session(&model, &mut model.engine(Config::default()), &Inline, false);
         let mut random = Random(3);
         for seed in 0..16 {
@@ -56,25 +57,52 @@ fn at_any_budget_on_any_threads_in_any_order() {
     }
 }
 
+/// Whether the system itself lacks what `backend` needs for `path`, as emulators and containers may.
+#[cfg(target_os = "linux")]
+fn system_lacks(backend: Backend, path: &std::path::Path) -> bool {
+    use std::os::unix::fs::OpenOptionsExt;
+    let is_refused = |call| {
+        // SAFETY: with no entries and no address, both calls fail before they touch anything.
+        unsafe { libc::syscall(call, 0usize, 0usize) };
+        matches!(std::io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS | libc::EPERM))
+    };
+    let direct = std::fs::File::options().read(true).custom_flags(libc::O_DIRECT).open(path);
+    match backend.name() {
+        "uring" => direct.is_err() || is_refused(libc::SYS_io_uring_setup),
+        "aio" => direct.is_err() || is_refused(libc::SYS_io_setup),
+        name => name == "direct" && direct.is_err(),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn system_lacks(backend: Backend, _: &std::path::Path) -> bool {
+    matches!(backend.name(), "uring" | "aio")
+}
+
 #[test]
 fn from_a_file_through_every_back_end() {
-    let (model, folder) =
-        (Model::new(EXPERTS), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = folder.path().join("model.pi2");
-    std::fs::write(&path, &model.image).unwrap();
-    let expected = session(&model, &mut model.engine(Config::default()), &Inline, false);
-    for name in ["auto", "uring", "aio", "direct", "buffered"] {
-        let backend: Backend = name.parse().unwrap();
-        match Pack::open_file(&path, backend) {
-            Ok(pack) => {
-                let config = Config::default().cache_share(0.1).two_phase(true);
-                let bits =
-                    session(&model, &mut Engine::load(pack, &config).unwrap(), &Pool::new(2), true);
-                assert!(bits == expected, "{name}");
+    for model in [EXPERTS, WHOLE].map(Model::new) {
+        std::fs::write(&path, &model.image).unwrap();
+        let expected = session(&model, &mut model.engine(Config::default()), &Inline, false);
+        for &backend in Backend::ALL {
+            match Pack::open_file(&path, backend) {
+                Ok(pack) => {
+                    let config = Config::default().cache_share(0.3).two_phase(true);
+                    let mut engine = Engine::load(pack, &config).unwrap();
+                    assert!(
+                        session(&model, &mut engine, &Pool::new(2), true) == expected,
+                        "{backend}"
+                    );
+                }
+                Err(error @ io::Error::Unavailable(..)) => {
+                    assert!(system_lacks(backend, &path), "{error}");
+                    // Past the test runner's capture, so that a pass shows it too.
+                    writeln!(std::io::stderr(), "not tested on this system: {error}").unwrap();
+                }
+                Err(error) => panic!("{backend}: {error}"),
             }
-            // Emulators and containers refuse some, but these two work everywhere.
-            Err(io::Error::Unavailable(..)) => assert!(!matches!(name, "auto" | "buffered")),
-            Err(error) => panic!("{name}: {error}"),
         }
     }
 }

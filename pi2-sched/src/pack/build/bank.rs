@@ -156,12 +156,13 @@ impl Bank {
         &self.bundles
     }
 
-    /// What a pack would say of it, as layer zero.
+    /// What a pack would say of it, as the one bank of layer zero.
     pub fn info(&self) -> BankInfo {
         BankInfo {
             layer: LayerId(0),
             format: self.format,
             neurons: self.neurons(),
+            record_neurons: 1,
             usage: self.usage,
             predictor: self.predictor.as_ref().map(Predictor::shape),
             threshold: self.predictor.as_ref().map_or(0.0, |predictor| predictor.threshold),
@@ -229,6 +230,11 @@ impl Bank {
             None => moved_to,
         });
         Ok(())
+    }
+
+    /// Whether every token that uses it needs all of it.
+    pub(super) fn is_dense(&self) -> bool {
+        self.predictor.is_none() && self.profile.iter().flatten().all(|&share| share == 1.0)
     }
 
     fn neurons(&self) -> usize {

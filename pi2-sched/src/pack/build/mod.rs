@@ -11,7 +11,12 @@ pub use predictor::Predictor;
 
 use crate::error::Error;
 use crate::id::{BankId, LayerId};
-use crate::pack::schema::{self, BankInfo, MAX_BANKS};
+use crate::pack::schema::{self, BankInfo, MAX_BANKS, RECORD_NEURONS};
+
+/// The most bytes that are copied while it is not known whether a bank is an expert.
+const LARGEST_UNDECIDED: usize = 32 << 20;
+/// A larger expert is cut into several records, so that a small budget can hold one.
+const LARGEST_RECORD: usize = 16 << 20;
 
 /// Writes banks to a pack one at a time, so that a model larger than RAM can be packed.
 #[derive(Debug)]
@@ -20,12 +25,14 @@ pub struct Builder<W: Write + Seek> {
     banks: u32,
     /// The latest bank's layer and width.
     last: Option<(LayerId, usize)>,
+    /// A copy of a layer's first bank, until the next shows whether it is an expert.
+    undecided: Option<(BankId, LayerId, Bank)>,
 }
 
 impl<W: Write + Seek> Builder<W> {
     /// Starts a pack with no banks.
     pub fn new(writer: PackWriter<W>) -> Self {
-        Self { writer, banks: 0, last: None }
+        Self { writer, banks: 0, last: None, undecided: None }
     }
 
     /// The pack, for the engine's own sections. Tags of four capitals are reserved.
@@ -36,17 +43,48 @@ impl<W: Write + Seek> Builder<W> {
     /// Appends `bank` to `layer`. Layers come in order from zero, and a layer's second bank is
     /// its expert number one.
     ///
+    /// An expert with neither a predictor nor a profile is stored [whole](BankInfo::is_whole). Above
+    /// 32 MiB, a layer's first is known for an expert only by its [usage](Bank::set_usage).
+    ///
     /// # Errors
     /// [`Error::Invalid`] for a layer out of order or experts of different widths, [`Error::Bank`]
     /// for a size beyond the format's limits, and [`Error::Io`] if writing fails.
     pub fn add_bank(&mut self, layer: LayerId, bank: &Bank) -> Result<BankId, Error> {
         let (id, info) = (BankId(self.banks), BankInfo { layer, ..bank.info() });
         let width = info.format.row().width();
-        super::schema::follows(self.last, (layer, width)).map_err(Error::Invalid)?;
+        schema::follows(self.last, (layer, width)).map_err(Error::Invalid)?;
         if self.banks == MAX_BANKS {
             return Err(Error::Invalid("a pack holds at most 65,536 banks"));
         }
-        let writer = &mut self.writer;
+        info.encode().map_err(|what| Error::Bank(id, what))?;
+        let joins_layer = self.last.is_some_and(|last| last.0 == layer);
+        self.decide(joins_layer)?;
+        let is_expert = joins_layer || info.usage > 0.0 && info.usage < 1.0;
+        if !is_expert && bank.is_dense() && bank.bundles().len() <= LARGEST_UNDECIDED {
+            self.undecided = Some((id, layer, bank.clone()));
+        } else {
+            self.write((id, layer, bank), is_expert)?;
+        }
+        (self.banks, self.last) = (self.banks + 1, Some((layer, width)));
+        Ok(id)
+    }
+
+    fn decide(&mut self, is_expert: bool) -> Result<(), Error> {
+        let undecided = self.undecided.take();
+        undecided.map_or(Ok(()), |(id, layer, bank)| self.write((id, layer, &bank), is_expert))
+    }
+
+    fn write(
+        &mut self,
+        (id, layer, bank): (BankId, LayerId, &Bank),
+        is_expert: bool,
+    ) -> Result<(), Error> {
+        let (mut info, writer) = (BankInfo { layer, ..bank.info() }, &mut self.writer);
+        if is_expert && bank.is_dense() {
+            let is_large = bank.bundles().len() > LARGEST_RECORD;
+            info.record_neurons =
+                info.neurons.min(if is_large { RECORD_NEURONS } else { usize::MAX });
+        }
         writer.section(
             schema::BANK,
             id.0,
@@ -61,12 +99,15 @@ impl<W: Write + Seek> Builder<W> {
         if let Some(predictor) = &bank.predictor {
             writer.section(schema::PREDICTOR, id.0, &predictor.to_bytes())?;
         }
-        let (size, head) = (info.format.bytes(), info.format.head_bytes());
-        let mut records = writer.records(schema::BUNDLES, id.0, size, head)?;
-        bank.bundles().chunks(size).try_for_each(|bundle| records.push(bundle))?;
-        records.finish()?;
-        (self.banks, self.last) = (self.banks + 1, Some((layer, width)));
-        Ok(id)
+        let size = info.record_neurons * info.format.bytes();
+        let head = if info.is_whole() { size } else { info.format.head_bytes() };
+        let (mut records, mut all) =
+            (writer.records(schema::BUNDLES, id.0, size, head)?, bank.bundles().chunks_exact(size));
+        all.try_for_each(|record| records.push(record))?;
+        if let last @ [_, ..] = all.remainder() {
+            records.push(&[last, &vec![0; size - last.len()]].concat())?;
+        }
+        Ok(records.finish()?)
     }
 
     /// Completes the pack. Only now does a file get its name.
@@ -77,6 +118,7 @@ impl<W: Write + Seek> Builder<W> {
         if self.banks == 0 {
             return Err(Error::NoBanks);
         }
+        self.decide(false)?;
         self.writer.section(schema::COUNT, 0, &self.banks.to_le_bytes())?;
         Ok(self.writer.finish()?)
     }

@@ -77,7 +77,8 @@ impl Config {
     }
 
     /// The size of the buffers that reads land in, which bounds how much can be in flight. The
-    /// default suits the model and the memory.
+    /// default is at most an eighth of the weights that stay on flash, unless that is too little
+    /// for one cluster or three whole experts.
     pub fn buffer_bytes(self, bytes: usize) -> Self {
         Self { buffers: Some(bytes), ..self }
     }
@@ -85,7 +86,7 @@ impl Config {
     /// The share of the cache, from 0 to 1, that holds the profile's most frequent clusters for
     /// good. The rest follows use, neuron by neuron. The default is three quarters, all where
     /// every token needs every neuron, and none if a predictor has no profile. Lower it if you make
-    /// selections of your own.
+    /// selections of your own. Whole experts always follow use.
     pub fn hot_share(self, share: f32) -> Self {
         Self { hot_share: Some(share), ..self }
     }
@@ -107,7 +108,7 @@ impl Config {
         Self { queue_depth: Some(requests.max(1)), ..self }
     }
 
-    pub(crate) fn gap(&self) -> u64 {
-        self.merge_gap.unwrap_or(Self::MERGE_GAP).into()
+    pub(crate) fn gap(&self) -> u32 {
+        self.merge_gap.unwrap_or(Self::MERGE_GAP)
     }
 }

@@ -1,0 +1,139 @@
+//! Lookahead: reads that are started before they are asked for.
+
+use core::ops::Range;
+
+use pi2_cache::Lookup;
+use pi2_io::{Clock, Priority, ReadId, Reader, Storage};
+
+use super::direct::Owner;
+use super::table::{Residency, TableId};
+use super::{Source, Store};
+use crate::memory::{Arena, Slab};
+
+#[derive(Clone, Default)]
+struct Hint {
+    range: Range<u64>,
+    /// Until a request takes it over.
+    read: Option<ReadId>,
+}
+
+/// The hints that land in the read buffers, in the order of their offsets.
+pub(super) struct Hints {
+    all: Slab<Hint>,
+    len: usize,
+}
+
+impl Hints {
+    pub fn carve(arena: &mut Arena, most: u64) -> Self {
+        Self { all: arena.filled(most, Hint::default), len: 0 }
+    }
+
+    /// Where the hint of `range` is, or else where it would go.
+    fn search(&self, range: &Range<u64>) -> Result<usize, usize> {
+        let key = |range: &Range<u64>| (range.start, range.end);
+        self.all[..self.len].binary_search_by_key(&key(range), |hint| key(&hint.range))
+    }
+
+    pub fn has(&self, range: &Range<u64>) -> bool {
+        self.search(range).is_ok_and(|index| self.all[index].read.is_some())
+    }
+
+    /// Hands over the read of exactly `range`, if there is one.
+    pub fn take(&mut self, range: &Range<u64>) -> Option<ReadId> {
+        self.search(range).ok().and_then(|index| self.all[index].read.take())
+    }
+
+    pub fn reads(&self) -> impl Iterator<Item = ReadId> {
+        self.all[..self.len].iter().filter_map(|hint| hint.read)
+    }
+
+    /// Forgets every hint, without telling the reader.
+    pub fn forget(&mut self) {
+        self.len = 0;
+    }
+
+    /// Starts reading `range`, unless that has been done. `None` means that there is no room.
+    fn start<S: Storage, C: Clock>(
+        &mut self,
+        reader: &mut Reader<S, C>,
+        range: Range<u64>,
+        keep_free: usize,
+    ) -> Option<()> {
+        if self.has(&range) {
+            return Some(());
+        }
+        if self.len == self.all.len() {
+            self.all.sort_unstable_by_key(|it| (it.read.is_none(), it.range.start, it.range.end));
+            self.len = self.reads().count();
+        }
+        let spare = reader.available().checked_sub(reader.cost(range.clone()))?;
+        if spare < keep_free || self.len == self.all.len() {
+            return None;
+        }
+        let read = reader.reserve(range.clone())?;
+        reader.fetch(read, range.clone(), Priority::Hint);
+        let index = self.search(&range).unwrap_or_else(|index| {
+            self.len += 1;
+            self.all[index..self.len].rotate_right(1);
+            index
+        });
+        self.all[index] = Hint { range, read: Some(read) };
+        Some(())
+    }
+}
+
+impl<R: Source> Store<R> {
+    /// Starts reading whatever of `units` is not in RAM, behind all other reads, and returns whether
+    /// there was room. A later [`request`](Self::request) for a hinted unit, or a
+    /// [`stream`](Self::stream) of the same run, takes the read over.
+    ///
+    /// A hint keeps its buffer or its cache slot until then, or until
+    /// [`drop_hints`](Self::drop_hints), or until a request needs the room.
+    pub fn hint(&mut self, table: TableId, units: Range<usize>) -> bool {
+        self.hint_expecting(table, units, 1.0)
+    }
+
+    /// The same, where the cache is to expect `uses` of each unit beyond those that it has counted.
+    pub(crate) fn hint_expecting(&mut self, id: TableId, units: Range<usize>, uses: f32) -> bool {
+        self.check_source();
+        let Ok(entry) = self.cache.entry(id, &units) else { return false };
+        let (table, reader, hints) =
+            (&entry.table, self.source.reader_mut(), &mut self.reads.hints);
+        // Some room is left for whoever else uses the reader, and for a large unit that was not foreseen.
+        let large = table.slot_offset(table.parts(), reader.cost(0..1))
+            * usize::from(table.residency == Residency::Recent);
+        let keep_free = large.max(reader.capacity() / 8);
+        let buffer = |hints: &mut Hints, reader: &mut _, units: Range<usize>| {
+            (0..table.parts()).all(|part| {
+                hints.start(reader, table.stored(units.clone(), part), keep_free).is_some()
+            })
+        };
+        if table.residency != Residency::Recent {
+            let missing = entry.resident.clamp(units.start, units.end)..units.end;
+            return missing.is_empty() || buffer(hints, reader, missing);
+        }
+        let direct = &mut self.reads.direct;
+        units.filter(|&unit| !entry.contains(unit)).all(|unit| {
+            if direct.find(id, unit).is_some() || hints.has(&table.stored(unit..unit + 1, 0)) {
+                return true;
+            }
+            let slot = direct.has_room().then(|| entry.units.claim(entry.unit_key(unit), uses));
+            let owner = (Owner::Hint, Priority::Hint);
+            matches!(slot, Some(Lookup::Hit(_)))
+                || slot
+                    .and_then(ticket)
+                    .is_some_and(|it| direct.start(reader, (id, table, unit), it, owner).is_ok())
+                || buffer(hints, reader, unit..unit + 1)
+        })
+    }
+
+    /// Gives up every hint that no request has taken over.
+    pub fn drop_hints(&mut self) {
+        self.check_source();
+        self.reads.drop_hints(self.source.reader_mut());
+    }
+}
+
+fn ticket(lookup: Lookup<'static>) -> Option<pi2_cache::Ticket<'static>> {
+    if let Lookup::Fill(ticket) = lookup { Some(ticket) } else { None }
+}
