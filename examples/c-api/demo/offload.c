@@ -75,6 +75,23 @@ int main(void) {
   for (int i = 0; i < 2; i++) add_reference(&experts[routes[i].expert], x, routes[i].weight, 1, expected);
   REQUIRE(close_to(y, expected, WIDTH) && stats.prefetch_hits > 0);
 
+  // Experts are read whole. A later run can start on those that an earlier one needed.
+  pi2_engine *later;
+  size_t state_bytes = pi2_engine_cache_state_bytes(engine);
+  void *state = malloc(state_bytes);
+  TRY(pi2_engine_open(PATH, &(pi2_config){.cache_bytes = 340 << 10}, &later));
+  TRY(pi2_engine_run(later, &call, y));
+  TRY(pi2_engine_save_cache_state(later, state, state_bytes));
+  pi2_engine_free(later);
+  TRY(pi2_engine_open(PATH, &(pi2_config){.cache_bytes = 400 << 10}, &later));
+  TRY(pi2_engine_restore_cache_state(later, state, state_bytes));
+  TRY(pi2_engine_warm(later));
+  TRY(pi2_engine_run(later, &call, y));
+  TRY(pi2_engine_stats(later, false, &stats));
+  REQUIRE(close_to(y, expected, WIDTH) && stats.misses == 0 && stats.reads == 2);
+  pi2_engine_free(later);
+  free(state);
+
   // Mistakes get a code and a message, and the engine stays usable.
   pi2_engine *none;
   REFUSED(pi2_engine_open("absent.pi2", &(pi2_config){0}, &none), PI2_ERROR_IO, "absent.pi2");

@@ -132,6 +132,8 @@ pub struct pi2_engine {
     workers: Arc<dyn Workers + Send>,
     /// The same, if they are the engine's own.
     pub(crate) pool: Weak<Pool>,
+    /// Each layer's.
+    widths: Vec<usize>,
     /// Room for a call's arguments in Rust's layout.
     routes: Vec<Route>,
     lists: Vec<&'static [u32]>,
@@ -167,9 +169,11 @@ impl pi2_engine {
             (None, threads) => own(Pool::new(threads)),
         };
         let engine = Engine::load(Pack::open(Reader::with_capacity(storage, 1 << 20)?)?, &config)?;
-        let layers: Vec<_> = engine.banks().map(|bank| bank.layer).collect();
-        let most = max_batch * layers.chunk_by(PartialEq::eq).map(<[_]>::len).max().unwrap_or(1);
+        let banks: Vec<_> = engine.banks().map(|bank| (bank.layer, bank.format.width())).collect();
+        let layers = banks.chunk_by(PartialEq::eq);
+        let most = max_batch * layers.clone().map(<[_]>::len).max().unwrap_or(1);
         Ok(Self {
+            widths: layers.map(|banks| banks[0].1).collect(),
             engine,
             workers,
             pool,
@@ -188,8 +192,7 @@ impl pi2_engine {
         action: impl FnOnce(&mut Engine<AnyStorage, StdClock>, Call, &dyn Workers) -> Result,
     ) -> Result {
         let (layer, shape) = (LayerId(call.layer), [call.tokens, call.width]);
-        let bank = self.engine.banks().find(|bank| bank.layer == layer);
-        let width = bank.ok_or(Error::NoSuchLayer(layer))?.format.row().width();
+        let width = *self.widths.get(call.layer as usize).ok_or(Error::NoSuchLayer(layer))?;
         if call.width != width {
             return Err(Failure::argument(format_args!("`width` must be the layer's, {width}")));
         }
@@ -235,7 +238,8 @@ impl pi2_engine {
     }
 }
 
-/// Opens the pack at the UTF-8 `path`, loads its predictors and fills the cache.
+/// Opens the pack at the UTF-8 `path`, loads its predictors and fills the cache. Whole experts
+/// are not waited for; see `pi2_engine_warm`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pi2_engine_open(
     path: *const c_char,

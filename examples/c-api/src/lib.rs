@@ -5,6 +5,7 @@
 #![allow(non_camel_case_types, reason = "types have their C names")]
 #![allow(clippy::missing_safety_doc, reason = "the header states the rules once")]
 
+mod cache;
 mod callbacks;
 mod control;
 mod engine;
