@@ -67,6 +67,14 @@ pub fn partial(path: &Path) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
+/// Gives a small file new `bytes` all at once, making its folder if need be.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    std::fs::create_dir_all(folder_of(path))?;
+    let mut file = NamedTempFile::new_in(folder_of(path))?;
+    io::Write::write_all(&mut file, bytes)?;
+    Ok(file.persist(path).map(drop)?)
+}
+
 /// The folder that holds `path`.
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))

@@ -36,7 +36,7 @@ pub(super) struct Args {
     /// How often to run each test, on new tokens each time
     #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = count)]
     repetitions: usize,
-    /// Skip the untimed prompt and the untimed token that come first
+    /// Skip what comes first untimed: filling the cache with experts, a prompt and a token
     #[arg(long)]
     no_warmup: bool,
     /// Seed of the tokens
@@ -97,6 +97,9 @@ impl Bench {
     /// After a signal it reports the prompts and steps that it finished.
     fn measure(&mut self, args: &Args, report: &mut Report) -> Result<()> {
         let &Args { prompt_tokens, decode_tokens, repetitions, .. } = args;
+        if !args.no_warmup {
+            self.model.engine().warm()?;
+        }
         if prompt_tokens > 0 {
             if !args.no_warmup {
                 self.prefill(prompt_tokens, 1)?;

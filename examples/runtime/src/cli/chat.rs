@@ -9,7 +9,7 @@ use super::generate::{
 use super::messages::Messages;
 use super::open::count;
 use super::spool::List;
-use super::{LoadArgs, Loader, ModelArgs, Report, note, print, signal};
+use super::{LearnedArgs, LoadArgs, Loader, ModelArgs, Report, note, print, signal};
 use crate::model::{Model, Options};
 use crate::text::{LongWord, Message, Role, Tokenizer};
 
@@ -46,6 +46,8 @@ pub(super) struct Args {
     model: ModelArgs,
     #[command(flatten)]
     loading: LoadArgs,
+    #[command(flatten)]
+    learned: LearnedArgs,
 }
 
 pub(super) fn chat(args: &Args, loader: &dyn Loader) -> Result<()> {
@@ -58,9 +60,12 @@ pub(super) fn chat(args: &Args, loader: &dyn Loader) -> Result<()> {
     let work = context as u64 * WORK_PER_TOKEN;
     tokenizer.work_within(work);
     let text = work + TEXT_COPIES * (message_bytes(context) + history_bytes(context));
-    let options = Options { text, ..args.model.options(spec, context, context)? };
+    // Most turns are short, so the memory of a longer batch does more good in the cache.
+    let batch = context.min(args.model.batch.unwrap_or(Options::BATCH));
+    let options = Options { text, ..args.model.options(spec, context, batch)? };
     let mut generator =
         Generator::new(args.loading.load(&args.model, loader, file, options)?, &args.sampling);
+    args.learned.restore(&mut generator.model)?;
 
     let (mut report, mut turns) = (Report::default(), List::default());
     let outcome = converse(args, &tokenizer, &mut generator, &mut input, |turn| {
@@ -68,6 +73,7 @@ pub(super) fn chat(args: &Args, loader: &dyn Loader) -> Result<()> {
         if args.model.json { turns.push(report.fields()) } else { Ok(()) }
     });
     drop(input);
+    args.learned.save(&mut generator.model);
     // Finished turns outlive a failure. As text, they have been printed already.
     if outcome.is_err() && turns.is_empty() {
         return outcome;

@@ -1,15 +1,14 @@
 //! What is remembered of a device, such that no wrong measurement lasts.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use pi2_sched::plan::Device;
 use serde::{Deserialize, Serialize};
 
 use super::device::Profile;
-use crate::text;
+use crate::{disk, text};
 
 /// Enough to outvote one that is wrong.
 const KEPT: usize = 3;
@@ -43,11 +42,7 @@ impl Measurements {
 
     pub fn save(&self, path: &Path) -> Result<()> {
         let entries = self.0.iter().map(|(time, it)| Entry { time: *time, profile: it.into() });
-        let folder = path.parent().context("it has no folder")?;
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&serde_json::to_vec_pretty(&entries.collect::<Vec<_>>())?)?;
-        Ok(file.persist(path).map(drop)?)
+        disk::replace(path, &serde_json::to_vec_pretty(&entries.collect::<Vec<_>>())?)
     }
 
     pub fn add(&mut self, now: u64, device: Device) {

@@ -9,6 +9,7 @@ mod convert;
 mod device;
 mod generate;
 mod inspect;
+mod learned;
 mod load;
 mod measurements;
 mod messages;
@@ -31,6 +32,7 @@ use std::process::ExitCode;
 
 pub use accelerator::{Loaded, Loader, Opened, accelerator_share, warn_of_fallback};
 use clap::{Args, Parser, Subcommand};
+use learned::LearnedArgs;
 use load::LoadArgs;
 use open::ModelArgs;
 use report::Report;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use pi2_io::Backend;
-use pi2_kernels::Kernels;
+use pi2_kernels::{Activation, Kernels};
 use pi2_sched::plan::{Device, Plan};
 
 use super::{Report, cache::pack_for, device, note};
@@ -34,8 +34,9 @@ pub struct ModelArgs {
     #[arg(long, value_name = "N", value_parser = count)]
     pub ctx: Option<usize>,
     /// Tokens of a prompt to read together; fewer need less memory and read flash more often
-    #[arg(long, value_name = "N", value_parser = count, default_value_t = Options::BATCH)]
-    pub batch: usize,
+    /// [default: 512; 4096 for whole experts]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub batch: Option<usize>,
     /// Compute every neuron, without the predictors
     #[arg(long)]
     pub exact: bool,
@@ -145,6 +146,13 @@ impl ModelArgs {
         }
     }
 
+    /// The most tokens of a prompt that are read together.
+    fn batch(&self, spec: &Spec) -> usize {
+        let has_whole_experts =
+            spec.router.is_some() && !Activation::from(spec.ffn.activation).is_sparse();
+        self.batch.unwrap_or(if has_whole_experts { Options::EXPERT_BATCH } else { Options::BATCH })
+    }
+
     /// The options for `context` tokens, of which at most `prompt` arrive together.
     pub fn options(&self, spec: &Spec, context: usize, prompt: usize) -> Result<Options> {
         if context > spec.context && context <= spec.most_positions() {
@@ -154,7 +162,7 @@ impl ModelArgs {
         Ok(Options {
             kernels: self.machine.kernels()?,
             exact: self.exact,
-            batch: prompt.clamp(1, if spec.encoder.is_some() { context } else { self.batch }),
+            batch: prompt.clamp(1, if spec.encoder.is_some() { context } else { self.batch(spec) }),
             threads: self.threads.map_or(defaults.threads, usize::from),
             memory: self.memory,
             cache: self.cache,

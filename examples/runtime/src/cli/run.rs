@@ -14,7 +14,7 @@ use super::generate::{
 };
 use super::open::{count, samples};
 use super::spool::List;
-use super::{LoadArgs, Loader, ModelArgs, Report, Stop, note, piped, print};
+use super::{LearnedArgs, LoadArgs, Loader, ModelArgs, Report, Stop, note, piped, print};
 use crate::model::Budget;
 use crate::size::Size;
 use crate::spec::Spec;
@@ -48,6 +48,8 @@ pub(super) struct Args {
     model: ModelArgs,
     #[command(flatten)]
     loading: LoadArgs,
+    #[command(flatten)]
+    learned: LearnedArgs,
     /// The prompt, to which piped text is added; without it, or as `-`, standard input is read
     #[arg(help_heading = None)]
     prompt: Option<String>,
@@ -189,6 +191,7 @@ fn answer(args: &Args, loader: &dyn Loader, input: &Input) -> Result<()> {
     let options = args.model.options(spec, context, prompt.len())?.samples(args.samples, shared);
     let mut generator =
         Generator::new(args.loading.load(&args.model, loader, file, options)?, &args.sampling);
+    args.learned.restore(&mut generator.model)?;
 
     let (mut decoder, mut written) = (new_decoder(), String::new());
     let answer = generator.answer(&tokenizer, &prompt, args.max_tokens, |token| {
@@ -202,6 +205,7 @@ fn answer(args: &Args, loader: &dyn Loader, input: &Input) -> Result<()> {
     if !args.model.json && !written.is_empty() && !written.ends_with('\n') {
         print("\n")?;
     }
+    args.learned.save(&mut generator.model);
     let answer = answer?;
     let mut samples = List::default();
     for (index, Sample { tokens, ending }) in answer.samples.iter().enumerate() {

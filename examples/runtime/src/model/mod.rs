@@ -21,7 +21,7 @@ pub(crate) use multiplier::multiply;
 pub use options::{Options, Reads};
 use pi2_io::Region;
 use pi2_sched::accelerator::{Accelerator, Sharing};
-use pi2_sched::{BankId, Path, Pool};
+use pi2_sched::{BankId, BankInfo, Path, Pool};
 pub use planner::Planner;
 use products::PackLayer;
 
@@ -91,16 +91,20 @@ impl Model {
         let layers = spec.stack(Stack::Decoder).len();
         let mut engine = Engine::load(pack, &config)?;
         if let Some(share) = options.select {
+            let banks = (0..).map(BankId).zip(engine.banks());
+            let predicted = Vec::from_iter(banks.filter_map(|(id, it)| it.predictor.map(|_| id)));
             ensure!(
-                engine.banks().any(|bank| bank.predictor.is_some()),
+                !predicted.is_empty(),
                 "--select needs predictors, and the pack has none; convert with --sparsity"
             );
-            let banks = engine.banks().len() as u32;
-            for bank in (0..banks).map(BankId) {
+            for bank in predicted {
                 engine.set_threshold(bank, f32::NEG_INFINITY)?;
                 engine.set_max_share(bank, share)?;
             }
         }
+        // The engine stops reading whole experts ahead where that does not pay, so it needs no plan.
+        let experts_on_flash = engine.banks().any(BankInfo::is_whole)
+            && budget.engine.cache_bytes() < budget.engine.ffn_bytes();
         Ok(Self {
             engine,
             pool: Pool::new(options.threads),
@@ -115,7 +119,7 @@ impl Model {
             interrupt: None,
             trace: None,
             planner: planner.map(|planner| (planner, 0)),
-            lookahead: options.reads.lookahead == Some(true),
+            lookahead: options.reads.lookahead.unwrap_or(experts_on_flash),
             path,
             spec,
             options,
@@ -160,7 +164,7 @@ impl Model {
 
     /// Whether decoding computes only the neurons that predictors select.
     pub fn skips_neurons(&self) -> bool {
-        let skips = |bank: &pi2_sched::BankInfo| {
+        let skips = |bank: &BankInfo| {
             bank.predictor.is_some() && (bank.threshold > f32::NEG_INFINITY || bank.max_share < 1.0)
         };
         !self.options.exact && self.engine.banks().any(skips)

@@ -43,6 +43,8 @@ pub struct Options {
 impl Options {
     /// The default batch. Weights on flash are read once for each, so larger is faster.
     pub const BATCH: usize = 512;
+    /// The same for whole experts, of which a batch needs nearly all while computing little with each.
+    pub const EXPERT_BATCH: usize = 4096;
 
     /// The defaults for sequences of up to `context` tokens.
     pub fn new(context: usize) -> Self {
@@ -76,7 +78,7 @@ impl Options {
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Reading from flash")]
 pub struct Reads {
-    /// Guess each layer's neurons before its attention, and read them meanwhile
+    /// Guess each layer's neurons or experts before its attention, and read them meanwhile
     #[arg(long, value_name = "BOOL", hide_possible_values = true)]
     pub lookahead: Option<bool>,
     /// Read the rest of a bundle only once its gate has fired: fewer bytes in more requests
