@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use pi2_fuzz::model::{Batch, Model, SHAPES, Shape};
+use pi2_fuzz::model::{Batch, DENSE, EXPERTS, Model, SPARSE, Shape, UNGATED, WHOLE};
 use pi2_sched::io::Faults;
 use pi2_sched::{Config, Engine, Error, Inline};
 
@@ -31,13 +31,14 @@ enum Step {
     Cancel(u8, u8, bool),
     Fail([u8; 8], u8),
     Recover,
+    Resize(u8),
 }
 
 /// A model, and some batches with their right outputs.
 type Workload = (Model, Vec<(Batch, Vec<f32>)>);
 
-static WORKLOADS: LazyLock<[Workload; 4]> = LazyLock::new(|| {
-    SHAPES.map(|shape| {
+static WORKLOADS: LazyLock<[Workload; 5]> = LazyLock::new(|| {
+    [DENSE, SPARSE, UNGATED, EXPERTS, WHOLE].map(|shape| {
         let model = Model::new(Shape { neurons: 70, ..shape });
         let mut engine = model.engine(Config::default());
         let batches = [(0, 1), (1, 1), (1, 3), (0, 17)].map(|(layer, tokens)| {
@@ -50,7 +51,7 @@ static WORKLOADS: LazyLock<[Workload; 4]> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|case: Case| {
-    let (model, batches) = &WORKLOADS[usize::from(case.model % 4)];
+    let (model, batches) = &WORKLOADS[usize::from(case.model % 5)];
     let batch = |index: u8| &batches[usize::from(index % 4)];
     let config = Config::default()
         .max_batch(17)
@@ -97,6 +98,7 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
                 faults.delay = Duration::from_millis(4 * u64::from(delay));
                 engine.pack().reader().storage().set_faults(faults);
             }
+            Step::Resize(share) => _ = engine.cache_control().resize(f64::from(share) / 255.0),
             Step::Recover => engine.pack().reader().storage().recover(),
         }
     }

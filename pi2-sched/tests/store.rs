@@ -262,3 +262,42 @@ fn hints_survive_whatever_the_caller_does_to_the_reader() {
         });
     }
 }
+
+#[test]
+fn hints_make_way_for_a_request_while_a_lease_is_held() {
+    let image = noise(100_000);
+    let table = Table::ranges(90, &[strided(0, 1021)], Residency::Streamed).unwrap();
+    let mut store = Store::with_budget(flash(image.clone(), 16 << 10, 0), &[table], 0).unwrap();
+    let request = store.request(TableId(0), [0], Priority::Hint).unwrap().unwrap();
+    let held = store.wait(request, &Inline).unwrap();
+    assert!(!(50..90).all(|unit| store.hint(TableId(0), unit..unit + 1)));
+    assert!(get(&mut store, 0, &[1, 2, 3, 4, 5]).unwrap()[4] == image[5 * 1024..][..1021]);
+    assert!(held[0] == image[..1021]);
+}
+
+#[test]
+fn another_reader_or_other_buffers_leave_the_cache_right() {
+    let (image, file) =
+        (noise(100_000), tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    std::fs::write(&file, &image).unwrap();
+    let reader = |storage: Box<dyn Storage>| Reader::with_capacity(storage, 1 << 16).unwrap();
+    let table = Table::ranges(9, &[strided(0, 9000)], Residency::Recent).unwrap();
+    let mut store =
+        Store::with_budget(reader(Box::new(SliceStorage::new(image.clone()))), &[table], 100_000)
+            .unwrap();
+    for unit in [1, 2] {
+        if unit == 1 {
+            assert!(store.hint(TableId(0), 1..2));
+            store.source_mut().unwrap().release_all();
+            store.source_mut().unwrap().set_capacity(1 << 17).unwrap();
+        } else {
+            // Its alignment is larger.
+            *store.source_mut().unwrap() =
+                reader(Box::new(FileStorage::open(&file, Backend::Auto).unwrap()));
+        }
+        for misses in [1, 0] {
+            let lease = get(&mut store, 0, &[unit]).unwrap();
+            assert!(lease[0] == image[9003 * unit..][..9000] && lease.misses() == misses, "{unit}");
+        }
+    }
+}

@@ -81,6 +81,7 @@ pub struct Reader<
     #[cfg(not(feature = "std"))] S: Storage,
     #[cfg(not(feature = "std"))] C: Clock,
 > {
+    id: usize,
     storage: S,
     clock: C,
     /// Every deadline, here and in the requests, is on this and not on the clock.
@@ -120,6 +121,17 @@ impl<S: Storage> Reader<S, crate::StdClock> {
     }
 }
 
+fn next_id() -> usize {
+    #[cfg(target_has_atomic = "ptr")]
+    {
+        use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
+        NEXT.fetch_add(1, Relaxed)
+    }
+    #[cfg(not(target_has_atomic = "ptr"))]
+    0
+}
+
 pub(crate) fn checked(limits: Limits) -> Result<Limits, Error> {
     let Limits { alignment, max_transfer, queue_depth, max_buffers } = limits;
     if !alignment.is_power_of_two() || alignment > 1 << 24 {
@@ -147,6 +159,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
 
     fn assemble(storage: S, clock: C, queue: Queue, limits: Limits) -> Self {
         Self {
+            id: next_id(),
             size: storage.size(),
             storage,
             clock,
@@ -228,9 +241,9 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         self.queue.space.free() * self.queue.unit
     }
 
-    /// Where the buffers begin, which tells this reader from any other.
-    pub fn buffers_address(&self) -> usize {
-        self.queue.buffers.as_mut_ptr().addr()
+    /// A number that no other reader has. It is zero on targets without atomics.
+    pub fn id(&self) -> usize {
+        self.id
     }
 
     /// Whether the buffers are [mapped](Region::is_mapped), so that the device reaches such memory.

@@ -296,13 +296,18 @@ impl<S: Storage + Send, C: Clock + Send> Run<'_, S, C> {
         let (path, begins) = (self.path, !core::mem::replace(&mut self.begun, true));
         if begins {
             engine.running = true;
-            if engine.hinted_call != Some((checked.call.layer, path)) {
+            // Both paths ask for a whole expert in the same way.
+            let whole = engine.model.banks[checked.banks.start].info.is_whole();
+            if !engine
+                .hinted_call
+                .is_some_and(|it| it.0 == checked.call.layer && (whole || it.1 == path))
+            {
                 engine.store.drop_hints();
             }
             let routing = engine.scratch.routes.routing(checked.call.routes, checked.tokens);
             let used =
                 checked.banks.clone().filter(|bank| routing.is_used(bank - checked.banks.start));
-            engine.model.pin(&engine.store, used.filter(|_| path == Path::Decode));
+            engine.model.pin(&engine.store, used.filter(|_| whole || path == Path::Decode));
             engine.quantize(checked, workers)?;
             self.out.fill(0.0);
         }

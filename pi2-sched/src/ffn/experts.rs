@@ -24,8 +24,8 @@ pub(super) fn task_len(bank: &Bank, experts: usize, lanes: usize) -> usize {
     bank.info.neurons.div_ceil((lanes / experts).max(1)).next_multiple_of(CLUSTER)
 }
 
-/// Tells the cache of all the experts that `tokens` need before any is looked up, so that one's
-/// miss does not evict another. A prompt's last tokens count most, as the answer will be like them.
+/// Tells the cache which experts `tokens` need. A prompt's last tokens count most, as the answer will
+/// be like them.
 pub(crate) fn count_uses<R: Source>(job: &Job, store: &mut Store<R>, tokens: Range<usize>) {
     for (expert, bank) in job.banks.iter().enumerate().filter(|it| it.1.info.is_whole()) {
         let needs = tokens.clone().map(|token| f32::from(job.routing.get(expert, token).is_some()));

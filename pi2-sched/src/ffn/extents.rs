@@ -54,9 +54,9 @@ impl Extents {
         };
         let (mut banks, mut layer_clusters) = (Descriptions::default(), 0);
         for _ in 0..all.banks {
-            let Described { info, records, expert, table, .. } =
+            let Described { info, records, expert, tables, .. } =
                 banks.next(pack, (config, all.banks))?;
-            all.store.add(&table)?;
+            tables.iter().try_for_each(|table| all.store.add(table))?;
             layer_clusters =
                 info.neurons.div_ceil(CLUSTER) as u64 + if expert > 0 { layer_clusters } else { 0 };
             all.experts = all.experts.max(expert as u64 + 1);

@@ -74,11 +74,14 @@ impl<'a> Bundles<'a> {
     /// Fills `bundles`, which is as long as the run.
     pub fn list(&self, bundles: &mut [&'a [u8]]) -> Result<(), Error> {
         let (each, size) = (self.bank.info.record_neurons, self.bank.info.format.bytes());
-        for (neuron, bundle) in (self.run.start..).zip(bundles) {
-            let unit = self.lease.get(neuron / each - self.run.start / each);
-            *bundle = unit
-                .and_then(|unit| unit.get(neuron % each * size..)?.get(..size))
-                .ok_or(NOT_LENT)?;
+        let (mut rest, mut next): (&[u8], _) = (&[], 0);
+        for bundle in bundles {
+            if rest.is_empty() {
+                let skip = if next == 0 { self.run.start % each * size } else { 0 };
+                rest = self.lease.get(next).and_then(|unit| unit.get(skip..)).ok_or(NOT_LENT)?;
+                next += 1;
+            }
+            *bundle = rest.split_off(..size).ok_or(NOT_LENT)?;
         }
         Ok(())
     }

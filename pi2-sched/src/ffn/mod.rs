@@ -6,7 +6,8 @@
 //! | the dense layer, a chunk at a time | a prompt | [`prefill`] |
 //! | whole experts | banks that are stored whole, on either path | [`experts`] |
 //!
-//! A new kind of weight becomes a table in [`model`], and is asked for where it is needed.
+//! To page a new kind of weight, add its table to [`model::Described::tables`], keep its id in
+//! [`model::Bank`], and request its units where they are needed.
 
 mod call;
 pub(crate) mod decode;

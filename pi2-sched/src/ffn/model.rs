@@ -58,7 +58,8 @@ pub(crate) struct Described {
     pub records: Records,
     /// Its place in its layer.
     pub expert: usize,
-    pub table: Table,
+    /// Everything of it that is paged: so far, its bundles.
+    pub tables: [Table; 1],
 }
 
 /// Reads the description of each bank in turn.
@@ -101,7 +102,7 @@ impl Descriptions {
         let records = info.records(pack, id)?;
         let residency = residency(&info, expert > 0 || layer_goes_on, config);
         let table = Table::records(records, residency).usage(info.usage).blocks_of(CLUSTER);
-        Ok(Described { id, info, records, expert, table })
+        Ok(Described { id, info, records, expert, tables: [table] })
     }
 }
 
@@ -141,7 +142,7 @@ impl Model {
     pub fn load<S: Storage, C: Clock>(
         &mut self,
         store: &mut Store<Pack<S, C>>,
-        Described { id, info, records, expert, table }: Described,
+        Described { id, info, records, expert, tables }: Described,
         scratch: &mut [f32],
     ) -> Result<(), Error> {
         let changed = Error::Bank(id, "changed while it was being read");
@@ -169,7 +170,8 @@ impl Model {
             }
         }
 
-        let table = store.add(table)?;
+        let [bundles] = tables.map(|table| store.add(table));
+        let table = bundles?;
         // Which experts a text needs is not known until it has begun.
         if !info.is_whole() {
             store.seed(table, shares)?;
@@ -198,14 +200,15 @@ impl Model {
         start..self.banks.partition_point(|bank| bank.info.layer <= layer)
     }
 
-    /// Pins the resident clusters of some `banks` of one layer, and notes how many each has.
+    /// Pins what some `banks` of one layer have in RAM: their hot clusters, which it counts, or a whole
+    /// expert, so that another's miss does not evict it.
     pub fn pin<R: Source>(&mut self, store: &Store<R>, banks: impl Iterator<Item = usize>) {
         for bank in banks {
             let bank = &mut self.banks[bank];
-            let pins =
-                self.pins.iter_mut().skip(bank.first_cluster).zip(store.pin_resident(bank.table));
+            let pins = self.pins.iter_mut().skip(bank.first_cluster).zip(store.pin(bank.table));
+            let pinned = pins.map(|(pin, it)| *pin = Some(it)).count();
             bank.hot =
-                bank.info.neurons.min(CLUSTER * pins.map(|(pin, it)| *pin = Some(it)).count());
+                if bank.info.is_whole() { 0 } else { bank.info.neurons.min(CLUSTER * pinned) };
         }
     }
 

@@ -27,14 +27,14 @@ fn chunks(bank: &Bank, from: usize, buffers: usize) -> impl Iterator<Item = (&Ba
 }
 
 pub(crate) struct Prefill {
-    scratch: Scratch,
+    buffers: Buffers,
     feed: Feed,
     /// Where the next chunk begins.
     expert: usize,
     neuron: usize,
 }
 
-struct Scratch {
+struct Buffers {
     hidden: Slab<f32>,
     /// One expert's tokens, and its output for them.
     gathered: Slab<InputGroup>,
@@ -46,12 +46,12 @@ impl Prefill {
         let routed = if extents.experts > 1 { tokens } else { 0 };
         let hidden = (hidden_stride(tokens) as u64)
             .saturating_mul(extents.neurons.min(LONGEST_CHUNK) as u64);
-        let scratch = Scratch {
+        let buffers = Buffers {
             hidden: arena.plain(hidden),
             gathered: arena.plain(InputGroup::needed(routed, extents.width) as u64),
             partial: arena.plain((routed as u64).saturating_mul(extents.width as u64)),
         };
-        Self { scratch, feed: Feed::default(), expert: 0, neuron: 0 }
+        Self { buffers, feed: Feed::default(), expert: 0, neuron: 0 }
     }
 
     /// Forgets the call.
@@ -66,13 +66,13 @@ impl Prefill {
         io: &mut Io<R>,
         out: &mut [f32],
     ) -> Result<Poll<()>, Error> {
-        let (buffers, _) = io.store.buffers();
+        let (capacity, _) = io.store.buffers();
         loop {
             let (expert, neuron) = (self.expert, self.neuron);
             let mut rest = job
                 .banks_from(expert)
                 .flat_map(|(at, bank)| {
-                    chunks(bank, if at == expert { neuron } else { 0 }, buffers)
+                    chunks(bank, if at == expert { neuron } else { 0 }, capacity)
                         .map(move |it| (at, it))
                 })
                 .peekable();
@@ -91,7 +91,7 @@ impl Prefill {
                 return Ok(Poll::Pending);
             };
             io.end_wait();
-            self.scratch.compute(job, (expert, chunk.clone()), &bundles, out)?;
+            self.buffers.compute(job, (expert, chunk.clone()), &bundles, out)?;
             let neurons = (job.routing.routed(expert).count() * chunk.len()) as u64;
             io.stats.neurons += neurons;
             io.stats.selected += neurons;
@@ -102,7 +102,7 @@ impl Prefill {
     }
 }
 
-impl Scratch {
+impl Buffers {
     /// Adds one chunk's output: to `out`, or to a routed expert's own until its last chunk.
     fn compute(
         &mut self,

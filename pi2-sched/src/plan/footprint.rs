@@ -122,10 +122,10 @@ impl Footprint {
         &self,
         arena: &mut Arena,
         layout: &Layout,
-    ) -> Result<(Model, Scratch, store::Parts), Error> {
+    ) -> Result<(Model, Scratch, store::Carved), Error> {
         let model = self.extents.carve_model(arena);
         let scratch = Scratch::carve(arena, &self.extents, self.config.max_batch);
-        Ok((model, scratch, store::Parts::carve(arena, layout)?))
+        Ok((model, scratch, store::Carved::carve(arena, layout)?))
     }
 
     fn arena_with(&self, layout: &Layout) -> u64 {

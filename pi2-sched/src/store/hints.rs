@@ -83,9 +83,10 @@ impl Hints {
 }
 
 impl<R: Source> Store<R> {
-    /// Starts reading whatever of `units` is not in RAM, behind all other reads, and returns whether
-    /// there was room. A later [`request`](Self::request) for a hinted unit, or a
-    /// [`stream`](Self::stream) of the same run, takes the read over.
+    /// Starts reading `units` unless they are in RAM, behind all other reads, and returns whether
+    /// there was room. One unit is for a later [`request`](Self::request) to take over, and several
+    /// for a [`stream`](Self::stream) of the same run. Those of a [`Recent`](Residency::Recent)
+    /// table are always read one by one, for requests.
     ///
     /// A hint keeps its buffer or its cache slot until then, or until
     /// [`drop_hints`](Self::drop_hints), or until a request needs the room.
@@ -100,17 +101,18 @@ impl<R: Source> Store<R> {
         let (table, reader, hints) =
             (&entry.table, self.source.reader_mut(), &mut self.reads.hints);
         // Some room is left for whoever else uses the reader, and for a large unit that was not foreseen.
-        let large = table.slot_offset(table.parts(), reader.cost(0..1))
-            * usize::from(table.residency == Residency::Recent);
+        let is_recent = table.residency == Residency::Recent;
+        let large = if is_recent { table.slot_offset(table.parts(), reader.cost(0..1)) } else { 0 };
         let keep_free = large.max(reader.capacity() / 8);
         let buffer = |hints: &mut Hints, reader: &mut _, units: Range<usize>| {
             (0..table.parts()).all(|part| {
                 hints.start(reader, table.stored(units.clone(), part), keep_free).is_some()
             })
         };
-        if table.residency != Residency::Recent {
+        if !is_recent {
             let missing = entry.resident.clamp(units.start, units.end)..units.end;
-            return missing.is_empty() || buffer(hints, reader, missing);
+            return missing.clone().all(|unit| entry.contains(unit)) && missing.len() <= 1
+                || buffer(hints, reader, missing);
         }
         let direct = &mut self.reads.direct;
         units.filter(|&unit| !entry.contains(unit)).all(|unit| {

@@ -7,7 +7,7 @@ use pi2_cache::Shape;
 use super::table::{Residency, Table};
 use crate::error::{Error, TOO_LARGE};
 
-/// Beyond this many, a table joins the class that wastes least on it.
+/// Near this many, a table joins the class that wastes least on it.
 pub(super) const CLASSES: usize = 8;
 
 /// The totals of a class's tables.
@@ -56,15 +56,16 @@ impl Layout {
         let Table { residency, block, .. } = *table;
         if matches!(residency, Residency::Frequent { resident_share } if !(0.0..=1.0).contains(&resident_share))
         {
-            return Err(Error::Invalid("the hot share must lie from 0 to 1"));
+            return Err(Error::Invalid("a resident share must lie from 0 to 1"));
         }
         let slot_bytes = table.slot_offset(table.parts(), self.granule);
-        let waste = |class: &Option<Class>| match class {
+        let waste = |index: usize| match &self.classes[index] {
             Some(it) if (it.residency, it.block) != (residency, block) => None,
             Some(it) => Some(2 * it.slot_bytes.abs_diff(slot_bytes) as u64),
-            None => Some(1),
+            // The last few are kept for tables that can join no other.
+            None => Some(if index < CLASSES - 3 { 1 } else { u64::MAX }),
         };
-        let fitting = (0..CLASSES).filter_map(|index| Some((waste(&self.classes[index])?, index)));
+        let fitting = (0..CLASSES).filter_map(|index| Some((waste(index)?, index)));
         let (_, index) =
             fitting.min().ok_or(Error::Invalid("a store takes at most eight kinds of table"))?;
         let (unit_bytes, units, blocks, bytes, demand) = (0, 0, 0, 0, 0.0);
@@ -99,7 +100,7 @@ impl Layout {
         // Everything comes first: it needs no cache metadata, so it can fit where less does not.
         self.budget = self.all_bytes();
         while high - low > 1 {
-            *(if fits(self) { &mut low } else { &mut high }) = self.budget;
+            (low, high) = if fits(self) { (self.budget, high) } else { (low, self.budget) };
             self.budget = low.midpoint(high);
         }
         self.budget = low;

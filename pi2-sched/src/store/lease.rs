@@ -39,7 +39,7 @@ pub(super) struct Piece {
 /// Consecutive units, of which those from `missing` on are read as one range for each part. Those
 /// ranges are the last pieces, and the resident blocks the first.
 #[derive(Clone)]
-pub(super) struct Run {
+pub(super) struct Stream {
     pub units: Range<usize>,
     pub missing: usize,
 }
@@ -48,7 +48,7 @@ pub(super) struct Run {
 pub(super) struct Loan {
     pub table: Table,
     pub pieces: heapless::Vec<Piece, MAX_UNITS>,
-    pub run: Option<Run>,
+    pub stream: Option<Stream>,
     /// The units that had to be read, and those of them that a hint had asked for.
     pub misses: usize,
     pub hinted: usize,
@@ -66,7 +66,7 @@ impl Loan {
         // landed. That is neither repeated nor released before the loan ends.
         let bytes = |piece: usize| Some(unsafe { self.pieces.get(piece)?.bytes?.as_ref() });
         let (table, parts) = (&self.table, self.table.parts());
-        let Some(Run { units, missing }) = self.run.as_ref().filter(|_| part < parts) else {
+        let Some(Stream { units, missing }) = self.stream.as_ref().filter(|_| part < parts) else {
             return bytes(index.checked_mul(parts).filter(|_| part < parts)?.checked_add(part)?);
         };
         let unit = units.clone().nth(index)?;
@@ -81,7 +81,7 @@ impl Loan {
     /// Copies the units that the cache admitted to their slots, and lets go of every slot.
     pub fn end(&mut self, granule: usize) {
         let parts = self.table.parts();
-        for index in 0..self.pieces.len() / parts * usize::from(self.misses > 0) {
+        for index in 0..self.pieces.len() / parts {
             let piece = &mut self.pieces[index * parts];
             if !matches!(piece.guard, Guard::Admitted(_)) {
                 continue;
@@ -118,7 +118,8 @@ unsafe impl Sync for Loans {}
 impl Loans {
     pub fn carve(arena: &mut Arena, count: u64) -> Self {
         let (table, misses, hinted) = (Table::EMPTY, 0, 0);
-        let new = || UnsafeCell::new(Loan { table, pieces: [].into(), run: None, misses, hinted });
+        let new =
+            || UnsafeCell::new(Loan { table, pieces: [].into(), stream: None, misses, hinted });
         let mut free = arena.plain(count);
         free.iter_mut().rev().zip(0..).for_each(|(entry, index)| *entry = index);
         let returned = arena.filled(count.div_ceil(32), AtomicU32::default);
@@ -136,7 +137,7 @@ impl Loans {
         let (loan, returned) = ((&self.all[index]).into(), (&self.returned[index / 32]).into());
         let mut request = Request(Some(Handle { loan, returned, index }));
         let (_, loan) = self.of(&mut request)?;
-        (loan.table, loan.run, loan.misses, loan.hinted) = (*table, None, 0, 0);
+        (loan.table, loan.stream, loan.misses, loan.hinted) = (*table, None, 0, 0);
         Some(request)
     }
 
@@ -148,9 +149,8 @@ impl Loans {
         Some((index, unsafe { &mut *cell.get() }))
     }
 
-    /// Gives `end` each loan whose handle has been dropped, and frees it. Says whether there was any.
-    pub fn collect(&mut self, mut end: impl FnMut(usize, &mut Loan)) -> bool {
-        let before = self.unused;
+    /// Gives `end` each loan whose handle has been dropped, and frees it.
+    pub fn collect(&mut self, mut end: impl FnMut(usize, &mut Loan)) {
         for (word, first) in self.returned.iter().zip((0..).step_by(32)) {
             // Acquire: pairs with the handle's drop, after which nobody reads the loan.
             let mut bits = if word.load(Relaxed) == 0 { 0 } else { word.swap(0, Acquire) };
@@ -162,7 +162,6 @@ impl Loans {
                 (self.unused, bits) = (self.unused + 1, bits & (bits - 1));
             }
         }
-        self.unused > before
     }
 }
 

@@ -84,7 +84,7 @@ pub struct Store<R: Source> {
     reads: Reads,
     warming: Warming,
     merge_gap: u64,
-    /// While the caller may have changed the reader, where its buffers were.
+    /// While the caller may have changed the reader, its id.
     lent_source: Option<usize>,
     /// Whether a reader that the store no longer has may write to the arena.
     must_leak: bool,
@@ -96,7 +96,7 @@ pub struct Store<R: Source> {
 }
 
 /// A store's share of an arena.
-pub(crate) struct Parts {
+pub(crate) struct Carved {
     cache: Cache,
     loans: Loans,
     reads: Reads,
@@ -105,7 +105,7 @@ pub(crate) struct Parts {
     segments: crate::memory::List<pi2_cache::Segment<'static>>,
 }
 
-impl Parts {
+impl Carved {
     pub fn carve(arena: &mut Arena, layout: &Layout) -> Result<Self, Error> {
         Ok(Self {
             loans: Loans::carve(arena, layout.requests),
@@ -136,7 +136,7 @@ impl<R: Source> Store<R> {
     pub fn with_budget(source: R, tables: &[Table], bytes: u64) -> Result<Self, Error> {
         let mut layout = Self::layout(&source, tables)?;
         layout.budget = bytes;
-        let arena = usize::try_from(Parts::bytes(&layout)).map_err(|_| crate::error::TOO_LARGE)?;
+        let arena = usize::try_from(Carved::bytes(&layout)).map_err(|_| crate::error::TOO_LARGE)?;
         Self::set_up(source, tables, &layout, Region::map(arena)?)
     }
 
@@ -147,7 +147,7 @@ impl<R: Source> Store<R> {
     /// [`Error::Invalid`] for a table that reaches past the end of the storage.
     pub fn new(source: R, tables: &[Table], arena: Region) -> Result<Self, Error> {
         let mut layout = Self::layout(&source, tables)?;
-        layout.fill(|layout| Parts::bytes(layout) <= arena.len() as u64);
+        layout.fill(|layout| Carved::bytes(layout) <= arena.len() as u64);
         Self::set_up(source, tables, &layout, arena)
     }
 
@@ -168,29 +168,29 @@ impl<R: Source> Store<R> {
     }
 
     fn set_up(source: R, tables: &[Table], layout: &Layout, arena: Region) -> Result<Self, Error> {
-        require("the store's arena", Parts::bytes(layout), arena.len() as u64)?;
+        require("the store's arena", Carved::bytes(layout), arena.len() as u64)?;
         // SAFETY: the region goes to the store, together with all that is cut from it.
-        let parts = Parts::carve(&mut unsafe { Arena::over(&arena) }, layout)?;
-        let mut store = Self::assemble(source, parts, arena);
+        let carved = Carved::carve(&mut unsafe { Arena::over(&arena) }, layout)?;
+        let mut store = Self::assemble(source, carved, arena);
         tables.iter().try_for_each(|table| store.add(*table).map(drop))?;
         Ok(store)
     }
 
-    /// A store without tables, from the `parts` that were cut from `arena`.
-    pub(crate) fn assemble(source: R, mut parts: Parts, arena: Region) -> Self {
+    /// A store without tables, from what was `carved` from `arena`.
+    pub(crate) fn assemble(source: R, mut carved: Carved, arena: Region) -> Self {
         // A firmware's device may reach only the buffers that it was given.
-        parts.reads.direct.enabled = arena.is_mapped() && source.reader().has_mapped_buffers();
+        carved.reads.direct.enabled = arena.is_mapped() && source.reader().has_mapped_buffers();
         #[cfg(feature = "std")]
         let arena = {
-            parts.cache.segments.iter().for_each(|&segment| _ = parts.segments.push(segment));
-            resize::Memory::new(arena, parts.segments)
+            carved.cache.segments.iter().for_each(|&segment| _ = carved.segments.push(segment));
+            resize::Memory::new(arena, carved.segments)
         };
         Self {
             source: ManuallyDrop::new(source),
-            cache: parts.cache,
-            loans: parts.loans,
-            reads: parts.reads,
-            warming: parts.warming,
+            cache: carved.cache,
+            loans: carved.loans,
+            reads: carved.reads,
+            warming: carved.warming,
             merge_gap: 4096,
             lent_source: None,
             must_leak: false,
@@ -215,6 +215,9 @@ impl<R: Source> Store<R> {
         request: &mut Request,
         workers: &dyn Workers,
     ) -> Poll<Result<Lease, Error>> {
+        if self.reads.starved.is_some() {
+            self.drop_hints();
+        }
         self.pump();
         let outcome = self.take(request, workers, &mut |_, _| Ok(true));
         self.flush();
@@ -248,7 +251,11 @@ impl<R: Source> Store<R> {
         let loan = self.loans.of(request).ok_or(SPENT)?;
         match self.reads.verify(self.source.reader_mut(), loan, workers, needs_rest) {
             Ok(false) => Ok(None),
-            outcome => outcome.and(Ok(request.spend())),
+            Ok(true) => Ok(request.spend()),
+            Err(error) => {
+                drop(request.spend());
+                Err(error)
+            }
         }
     }
 
@@ -290,7 +297,7 @@ impl<R: Source> Store<R> {
     pub(crate) fn collect(&mut self) {
         self.check_source();
         let (reads, reader) = (&mut self.reads, self.source.reader_mut());
-        self.loans.collect(|index, loan| reads.end(reader, index, loan));
+        self.loans.collect(|index, loan| reads.end(reader, (index, loan), self.cache.granule()));
     }
 
     /// Two missing units with at most this many bytes between them become one read. It is 4096 at first.
@@ -334,9 +341,14 @@ impl<R: Source> Store<R> {
         self.cache.entries[table.0 as usize].resident
     }
 
-    /// Pins a table's resident blocks, so that workers can reach their units by arithmetic alone.
-    pub(crate) fn pin_resident(&self, table: TableId) -> impl Iterator<Item = Pinned<'static>> {
-        self.cache.entries[table.0 as usize].pin_blocks(0)
+    /// Pins a table's first blocks for as long as they are in RAM. A [`Recent`](Residency::Recent)
+    /// table's are its units.
+    pub(crate) fn pin(&self, table: TableId) -> impl Iterator<Item = Pinned<'static>> {
+        let entry = &self.cache.entries[table.0 as usize];
+        let recent = if entry.table.residency == Residency::Recent { entry.table.units } else { 0 };
+        entry
+            .pin_blocks(0)
+            .chain((0..recent).map_while(|unit| entry.units.get(entry.unit_key(unit))))
     }
 
     /// The share of steps that the seeds expect to need `unit`, on average over its block.
@@ -369,6 +381,8 @@ impl<R: Source> Drop for Store<R> {
             return;
         }
         let (reader, direct) = (self.source.reader_mut(), &mut self.reads.direct);
+        // A read that timed out may have ended since.
+        reader.pump();
         direct.sweep(reader, |_, _| true);
         let started = reader.now();
         while direct.count > 0

@@ -25,7 +25,7 @@ const REREADS: u8 = 3;
 pub(crate) type NeedsRest<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<bool, Error>;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Stage {
+pub(super) enum Progress {
     /// Only this many bytes, the head of its one unit, have been asked for.
     Head(u32),
     #[default]
@@ -39,7 +39,7 @@ pub(super) struct Fetch {
     pub pieces: Range<u8>,
     pub range: Range<u64>,
     pub read: Option<ReadId>,
-    pub stage: Stage,
+    pub progress: Progress,
     /// Whether it began as a hint, and has not been repeated since.
     pub hinted: bool,
     /// Whether it lands in a cache slot, and so belongs to [`DirectReads`].
@@ -139,7 +139,7 @@ impl Reads {
             return Ok(false);
         }
         let mut complete = true;
-        for fetch in all.iter_mut().filter(|fetch| fetch.stage != Stage::Verified) {
+        for fetch in all.iter_mut().filter(|fetch| fetch.progress != Progress::Verified) {
             let read = fetch.read.ok_or(pi2_io::Error::NoSuchRead)?;
             let again = match reader.status(read) {
                 Status::Pending => None,
@@ -162,7 +162,7 @@ impl Reads {
             };
             if let Some(range) = again {
                 reader.fetch(read, range, Priority::Demand);
-                (fetch.stage, self.queued) = (Stage::Whole, self.queued + 1);
+                (fetch.progress, self.queued) = (Progress::Whole, self.queued + 1);
             }
             complete = false;
         }
@@ -194,8 +194,8 @@ impl Reads {
     pub fn end<S: Storage, C: Clock>(
         &mut self,
         reader: &mut Reader<S, C>,
-        index: usize,
-        loan: &mut Loan,
+        (index, loan): (usize, &mut Loan),
+        granule: usize,
     ) {
         let it = &mut self.fetches[index];
         if it.all.iter().any(|fetch| fetch.direct) {
@@ -204,7 +204,7 @@ impl Reads {
             };
             self.direct.sweep(reader, |read, _| is_ours(read));
         }
-        loan.end(reader.cost(0..1));
+        loan.end(granule);
         it.release_buffers(reader, |_| true);
         self.reading -= usize::from(!it.all.is_empty());
         it.all.clear();
@@ -246,8 +246,8 @@ impl Fetches {
         let priority = if self.deferred { Priority::Hint } else { Priority::Demand };
         for (fetch, read) in self.all.iter().filter_map(|fetch| Some((fetch, fetch.read?))) {
             if !fetch.hinted && !fetch.direct {
-                let end = match fetch.stage {
-                    Stage::Head(len) => fetch.range.start + u64::from(len),
+                let end = match fetch.progress {
+                    Progress::Head(len) => fetch.range.start + u64::from(len),
                     _ => fetch.range.end,
                 };
                 reader.fetch(read, fetch.range.start..end, priority);
@@ -272,12 +272,12 @@ impl Fetch {
         const TASK: usize = 32;
         let (table, start, first) = (&loan.table, self.range.start, usize::from(self.pieces.start));
         let pieces = &mut loan.pieces[first..self.pieces.end.into()];
-        if let (Stage::Head(len), Some(records)) = (self.stage, table.checksums()) {
+        if let (Progress::Head(len), Some(records)) = (self.progress, table.checksums()) {
             if needs_rest(first, records.verify_head(pieces[0].unit as usize, bytes)?)? {
                 return Ok(Some(start + u64::from(len)..self.range.end));
             }
             pieces[0].bytes = Some(bytes[..0].into());
-        } else if let Some(run) = &loan.run {
+        } else if let Some(run) = &loan.stream {
             let end = run.units.end;
             try_for_each(workers, (run.missing..end).step_by(TASK), |first| {
                 (first..end.min(first + TASK)).try_for_each(|unit| table.verify(unit, bytes, start))
@@ -292,7 +292,7 @@ impl Fetch {
                 piece.bytes = Some(bytes[payload].into());
             }
         }
-        self.stage = Stage::Verified;
+        self.progress = Progress::Verified;
         Ok(None)
     }
 }

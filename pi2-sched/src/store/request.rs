@@ -6,8 +6,8 @@ use pi2_cache::Lookup;
 use pi2_io::Priority;
 
 use super::direct::Owner;
-use super::lease::{Guard, Loan, MAX_UNITS, Piece, Request, Run};
-use super::reads::{Fetch, Stage};
+use super::lease::{Guard, Loan, MAX_UNITS, Piece, Request, Stream};
+use super::reads::{Fetch, Progress};
 use super::table::{MAX_PARTS, Residency, TableId};
 use super::{Source, Store};
 use crate::error::Error;
@@ -83,9 +83,12 @@ impl<R: Source> Store<R> {
                 guard: Guard::Cached(slot),
             }));
             let missing = ((first + loan.pieces.len()) * block).clamp(units.start, units.end);
-            (loan.run, loan.misses) =
-                (Some(Run { units: units.clone(), missing }), units.end - missing);
-            for part in 0..loan.table.parts() * usize::from(loan.misses > 0) {
+            (loan.stream, loan.misses) =
+                (Some(Stream { units: units.clone(), missing }), units.end - missing);
+            if loan.misses == 0 {
+                return Ok(());
+            }
+            for part in 0..loan.table.parts() {
                 let (range, piece) =
                     (loan.table.stored(missing..units.end, part), loan.pieces.len() as u8);
                 let read = store.reads.hints.take(&range);
@@ -185,15 +188,15 @@ impl<R: Source> Store<R> {
                 && (last.read.is_none() && table.parts() == 1)
                 && fetch.range.start - last.range.end <= self.merge_gap
             {
-                (last.pieces.end, last.range.end, last.stage) =
-                    (at + 1, fetch.range.end, Stage::Whole);
+                (last.pieces.end, last.range.end, last.progress) =
+                    (at + 1, fetch.range.end, Progress::Whole);
                 continue;
             } else if let (Some(records), Guard::None) = (table.checksums(), &guard)
                 && (options.heads_first && records.is_split())
             {
                 // The cache keeps only whole units.
-                fetch.stage =
-                    Stage::Head((records.head_range(unit).end - fetch.range.start) as u32);
+                fetch.progress =
+                    Progress::Head((records.head_range(unit).end - fetch.range.start) as u32);
             }
             reads.push(index, fetch);
         }

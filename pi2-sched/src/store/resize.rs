@@ -37,11 +37,11 @@ impl Memory {
     fn resize(&self, share: Option<f64>) -> u64 {
         let mut arena = self.arena.lock().unwrap_or_else(PoisonError::into_inner);
         let (base, mut released) = (arena.as_mut_ptr().addr(), 0);
-        for (index, segment) in self.segments.iter().enumerate() {
+        // Resident blocks lie in order of use already, and single units have to be sorted out.
+        let ways = [Segment::resize, Segment::shrink].into_iter().cycle();
+        for (segment, resize) in self.segments.iter().zip(ways) {
             let most = segment.shape().slots();
             let slots = share.map(|share| most.min((share * f64::from(most)) as u32));
-            // Resident blocks lie in order of use already.
-            let resize = if index % 2 == 0 { Segment::resize } else { Segment::shrink };
             let resized = slots.is_some_and(|slots| resize(segment, slots).is_ok());
             let pinned = segment.reclaim(|_, bytes| {
                 let start = bytes.as_ptr().addr() - base;

@@ -58,21 +58,21 @@ impl<R: Source> Store<R> {
     /// The same, for reads of your own, unless a request or a lease exists. Hints go on.
     pub fn source_mut(&mut self) -> Option<&mut R> {
         self.collect();
-        self.lent_source = Some(self.source.reader().buffers_address());
+        self.lent_source = Some(self.source.reader().id());
         self.loans.are_all_back().then_some(&mut self.source)
     }
 
     /// Forgets the reads that the caller has released, or has taken away with their reader.
     pub(super) fn check_source(&mut self) {
-        let Some(buffers) = self.lent_source.take() else { return };
+        let Some(id) = self.lent_source.take() else { return };
         let (reads, reader) = (&mut self.reads, self.source.reader_mut());
-        if buffers != reader.buffers_address() {
+        if id != reader.id() {
             reads.hints.forget();
             self.must_leak |= core::mem::take(&mut reads.direct.count) > 0;
             reads.direct.all.iter_mut().for_each(|it| core::mem::forget(it.take()));
-            reads.direct.enabled &=
-                reader.has_mapped_buffers() && reader.cost(0..1) == self.cache.granule();
         }
+        reads.direct.enabled &=
+            reader.has_mapped_buffers() && reader.cost(0..1) == self.cache.granule();
         let wanted = reads.direct.iter().filter(|it| it.1.owner != Owner::Nobody);
         let mut all = reads.hints.reads().chain(wanted.map(|it| it.1.reads[0]));
         let released =

@@ -25,7 +25,8 @@ pub enum Residency {
         resident_share: f32,
     },
     /// For large units, such as experts. The cache follows the last tens of steps, and fills in
-    /// the background. In mapped memory a read lands in its cache slot.
+    /// the background. In mapped memory a read lands in its cache slot. A slot therefore has up
+    /// to two of the storage's blocks around each range, beyond the budget of units.
     Recent,
     /// Every unit is read each time.
     Streamed,

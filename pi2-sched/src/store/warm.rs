@@ -94,7 +94,7 @@ impl<R: Source> Store<R> {
     fn is_wanted(&self, Rank { key, table, block }: Rank) -> bool {
         let entry = &self.cache.entries[table as usize];
         let all_fit = entry.units.capacity() >= entry.units.shape().keys();
-        (entry.table.residency != Residency::Recent || all_fit || !key[0] != 0)
+        (entry.table.residency != Residency::Recent || all_fit || key[0] != !0f32.to_bits())
             && !entry.blocks.contains(entry.block_key(block as usize))
     }
 
@@ -174,7 +174,7 @@ impl<R: Source> Store<R> {
     fn warm_directly(&mut self, depth: usize) -> bool {
         let (reader, direct) = (self.source.reader_mut(), &mut self.reads.direct);
         let mut in_flight = 0;
-        for index in 0..direct.all.len() * usize::from(direct.count > 0) {
+        for index in 0..direct.iter().last().map_or(0, |last| last.0 + 1) {
             let Some(it) = direct.all[index].as_ref().filter(|it| it.owner == Owner::Warming)
             else {
                 continue;

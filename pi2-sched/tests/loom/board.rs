@@ -7,7 +7,7 @@ use loom::thread;
 
 use super::{Board, Claim, LANES, Lanes};
 use crate::error::Error;
-use crate::ffn::decode::pipeline::{Fetch, run};
+use crate::ffn::decode::pipeline::{Leader, run};
 use crate::workers::Workers;
 use crate::workers::sync::AtomicU32;
 
@@ -53,7 +53,7 @@ struct Lender<'a> {
     left: usize,
 }
 
-impl Fetch for Lender<'_> {
+impl Leader for Lender<'_> {
     fn step(&mut self) -> Result<bool, Error> {
         for cluster in (self.left..CLUSTERS).filter(|&cluster| self.board.is_done(cluster)) {
             self.weights[cluster].with(|weights| *weights = None);

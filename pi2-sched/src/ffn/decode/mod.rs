@@ -46,7 +46,7 @@ pub(crate) struct Decode {
     ready: Slab<AtomicU32>,
     sums: Slab<f32>,
     leases: Slab<RwLock<Option<Lease>>>,
-    loads: Loads,
+    needs: Needs,
     /// The first token of the pass in hand, and whether its neurons have been predicted.
     first: usize,
     predicted: bool,
@@ -54,16 +54,16 @@ pub(crate) struct Decode {
 
 /// A request, and then a lease, for the bundles of some clusters.
 #[derive(Default)]
-struct Load {
+struct Need {
     clusters: Range<usize>,
     request: Option<Request>,
     /// Its place among the leases.
     lease: usize,
 }
 
-struct Loads {
+struct Needs {
     /// The first `open` are in use.
-    all: Slab<Load>,
+    all: Slab<Need>,
     open: usize,
     /// The first cluster that has not been asked for.
     next: usize,
@@ -82,7 +82,7 @@ struct Pass<'a> {
 /// The leader's side of a pass.
 struct Fetcher<'a, 'io, R: Source> {
     pass: &'a Pass<'a>,
-    loads: &'a mut Loads,
+    needs: &'a mut Needs,
     io: &'a mut Io<'io, R>,
 }
 
@@ -90,15 +90,15 @@ impl Decode {
     pub fn carve(arena: &mut Arena, extents: &Extents, max_batch: usize) -> Self {
         let (tokens, lanes) =
             (max_batch.min(PASS_TOKENS), extents.layer_clusters.min(LANES as u64));
-        let mut all = arena.filled(extents.store.requests, Load::default);
-        all.iter_mut().enumerate().for_each(|(place, load)| load.lease = place);
+        let mut all = arena.filled(extents.store.requests, Need::default);
+        all.iter_mut().enumerate().for_each(|(place, need)| need.lease = place);
         Self {
             selector: Selector::carve(arena, extents, tokens),
             lanes: Lanes::default(),
             ready: arena.filled(extents.layer_clusters, AtomicU32::default),
             sums: arena.plain(lanes * (tokens * extents.width) as u64),
             leases: arena.filled(extents.store.requests, RwLock::default),
-            loads: Loads { all, open: 0, next: 0 },
+            needs: Needs { all, open: 0, next: 0 },
             first: 0,
             predicted: false,
         }
@@ -116,10 +116,10 @@ impl Decode {
     }
 
     fn end_pass(&mut self) {
-        for load in &mut self.loads.all[..self.loads.open] {
-            (load.request, *self.leases[load.lease].get_mut()) = (None, None);
+        for need in &mut self.needs.all[..self.needs.open] {
+            (need.request, *self.leases[need.lease].get_mut()) = (None, None);
         }
-        (self.loads.open, self.loads.next, self.predicted) = (0, 0, false);
+        (self.needs.open, self.needs.next, self.predicted) = (0, 0, false);
     }
 
     /// Adds to `out` until the layer is done or every remaining cluster waits for a read.
@@ -147,7 +147,7 @@ impl Decode {
                 leases: &self.leases,
                 board: &board,
             };
-            let fetcher = Fetcher { pass, loads: &mut self.loads, io };
+            let fetcher = Fetcher { pass, needs: &mut self.needs, io };
             pipeline::run(job.workers, pass.board, fetcher, |claim| pass.compute(claim))?;
             let Some(sums) = board.into_sums() else { return Ok(Poll::Pending) };
             io.end_wait();
@@ -189,16 +189,16 @@ impl<R: Source> Fetcher<'_, '_, R> {
     /// Stage 2. Asks for the bundles of the next cluster that are not hot, or of the next few if they
     /// share a whole expert. Returns `false` if that has to wait for room.
     fn read(&mut self) -> Result<bool, Error> {
-        let (Pass { job, selector, board, .. }, first) = (self.pass, self.loads.next);
+        let (Pass { job, selector, board, .. }, first) = (self.pass, self.needs.next);
         let (bank, picks) = selector.cluster_at(job, first);
         let cold = &picks[hot_picks(bank, picks)..];
         let Some(lowest) = cold.first() else {
             self.io.stats.hits += picks.len() as u64;
             board.set_ready(first, HOT);
-            self.loads.next += 1;
+            self.needs.next += 1;
             return Ok(true);
         };
-        let Some(load) = self.loads.all.get_mut(self.loads.open) else { return Ok(false) };
+        let Some(need) = self.needs.all.get_mut(self.needs.open) else { return Ok(false) };
         let request = if bank.info.is_whole() {
             let unit = bank.units(lowest.neuron()..lowest.neuron() + 1);
             self.io.store.request_with(bank.table, unit, Options::COUNTED)?
@@ -212,9 +212,9 @@ impl<R: Source> Fetcher<'_, '_, R> {
         if request.is_none() {
             return Ok(false);
         }
-        (load.clusters, load.request) = (selector.sharing_a_unit(job, first), request);
-        (self.loads.next, self.loads.open) = (load.clusters.end, self.loads.open + 1);
-        self.read_rest(self.loads.open - 1).map(|()| true)
+        (need.clusters, need.request) = (selector.sharing_a_unit(job, first), request);
+        (self.needs.next, self.needs.open) = (need.clusters.end, self.needs.open + 1);
+        self.read_rest(self.needs.open - 1).map(|()| true)
     }
 }
 
@@ -236,26 +236,26 @@ impl Pass<'_> {
 }
 
 impl<R: Source> Fetcher<'_, '_, R> {
-    /// Stage 4. Has the store read the rest of a load's bundles whose gates fire. Once it lends them
+    /// Stage 4. Has the store read the rest of a need's bundles whose gates fire. Once it lends them
     /// all, their clusters are ready.
-    fn read_rest(&mut self, load: usize) -> Result<(), Error> {
-        let (pass, load, stats) = (self.pass, &mut self.loads.all[load], &mut *self.io.stats);
-        let Some(request) = &mut load.request else { return Ok(()) };
-        let (bank, picks) = pass.selector.cluster_at(pass.job, load.clusters.start);
+    fn read_rest(&mut self, need: usize) -> Result<(), Error> {
+        let (pass, need, stats) = (self.pass, &mut self.needs.all[need], &mut *self.io.stats);
+        let Some(request) = &mut need.request else { return Ok(()) };
+        let (bank, picks) = pass.selector.cluster_at(pass.job, need.clusters.start);
         let fires = &mut |index: usize, head: &[u8]| {
             pass.fires(bank, picks[hot_picks(bank, picks) + index], head)
         };
         let Some(lease) = self.io.store.take(request, &Inline, fires)? else { return Ok(()) };
 
         let bundles: usize =
-            load.clusters.clone().map(|it| pass.selector.cluster_at(pass.job, it).1.len()).sum();
+            need.clusters.clone().map(|it| pass.selector.cluster_at(pass.job, it).1.len()).sum();
         let each = if bank.info.is_whole() { bundles } else { 1 };
         stats.hits += (bundles - each * lease.misses()) as u64;
         stats.misses += (each * lease.misses()) as u64;
         stats.prefetch_hits += (each * lease.hinted()) as u64;
-        (load.request, *pass.leases[load.lease].write()) = (None, Some(lease));
-        let tag = NonZeroU32::MIN.saturating_add(load.lease as u32);
-        load.clusters.clone().for_each(|cluster| pass.board.set_ready(cluster, tag));
+        (need.request, *pass.leases[need.lease].write()) = (None, Some(lease));
+        let tag = NonZeroU32::MIN.saturating_add(need.lease as u32);
+        need.clusters.clone().for_each(|cluster| pass.board.set_ready(cluster, tag));
         Ok(())
     }
 }
@@ -375,28 +375,31 @@ impl<'a> Pass<'a> {
     }
 }
 
-impl<R: Source> pipeline::Fetch for Fetcher<'_, '_, R> {
+impl<R: Source> pipeline::Leader for Fetcher<'_, '_, R> {
+    /// Returns the leases of clusters that are done, takes in what has landed, and asks for more.
     fn step(&mut self) -> Result<bool, Error> {
-        let (board, first, mut index) = (self.pass.board, self.loads.next, 0);
-        while let Some(load) = self.loads.all[..self.loads.open].get(index) {
-            if load.request.is_none() && load.clusters.clone().all(|cluster| board.is_done(cluster))
+        let (board, first, mut index) = (self.pass.board, self.needs.next, 0);
+        while let Some(need) = self.needs.all[..self.needs.open].get(index) {
+            if need.request.is_none() && need.clusters.clone().all(|cluster| board.is_done(cluster))
             {
-                *self.pass.leases[load.lease].write() = None;
-                self.loads.open -= 1;
-                self.loads.all.swap(index, self.loads.open);
+                *self.pass.leases[need.lease].write() = None;
+                self.needs.open -= 1;
+                self.needs.all.swap(index, self.needs.open);
             } else {
                 index += 1;
             }
         }
         let landed = self.is_waiting() && self.io.store.pump();
-        (0..self.loads.open * usize::from(landed)).try_for_each(|load| self.read_rest(load))?;
-        while self.loads.next < board.clusters() && self.read()? {}
-        if first < self.loads.next && self.loads.next == board.clusters() {
+        if landed {
+            (0..self.needs.open).try_for_each(|need| self.read_rest(need))?;
+        }
+        while self.needs.next < board.clusters() && self.read()? {}
+        if first < self.needs.next && self.needs.next == board.clusters() {
             // What is left was guessed wrongly.
             self.io.store.drop_hints();
         }
         self.io.store.flush();
-        Ok(landed || first < self.loads.next)
+        Ok(landed || first < self.needs.next)
     }
 
     fn set_idle(&mut self, idle: bool) {
@@ -411,7 +414,7 @@ impl<R: Source> pipeline::Fetch for Fetcher<'_, '_, R> {
 impl<R: Source> Fetcher<'_, '_, R> {
     /// Whether any cluster waits for the store.
     fn is_waiting(&self) -> bool {
-        self.loads.all[..self.loads.open].iter().any(|load| load.request.is_some())
+        self.needs.all[..self.needs.open].iter().any(|need| need.request.is_some())
     }
 }
 

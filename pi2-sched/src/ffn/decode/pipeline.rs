@@ -2,7 +2,7 @@
 //! flash with one queue slows down when several cores use it, and it computes in between.
 //!
 //! ```text
-//! leader:    while a cluster is unclaimed { fetch(); compute one that is ready, or else wait }
+//! leader:    while a cluster is unclaimed { step(); compute one that is ready, or else wait }
 //! followers: while a cluster is unclaimed and the leader is there { compute one that is ready }
 //! ```
 
@@ -16,7 +16,7 @@ use crate::workers::sync::AtomicBool;
 use crate::workers::{Workers, lock};
 
 /// The leader's side of a pass.
-pub(super) trait Fetch {
+pub(super) trait Leader {
     /// Makes clusters ready where it can. Returns whether anything changed.
     fn step(&mut self) -> Result<bool, Error>;
 
@@ -39,7 +39,7 @@ impl<'b, 'a: 'b, T: 'a, F> Compute<'b, 'a, T> for F where
 pub(super) fn run<'b, 'a, T: Send>(
     workers: &dyn Workers,
     board: &'b Board<'a, T>,
-    fetch: impl Fetch + Send,
+    leader: impl Leader + Send,
     compute: impl Compute<'b, 'a, T>,
 ) -> Result<(), Error> {
     /// Tells the followers that the leader has left, even by a driver's panic.
@@ -50,14 +50,14 @@ pub(super) fn run<'b, 'a, T: Send>(
         }
     }
 
-    let (fetch, outcome) = (SpinMutex::<_>::new(Some(fetch)), SpinMutex::new(Ok(())));
+    let (leader, outcome) = (SpinMutex::<_>::new(Some(leader)), SpinMutex::new(Ok(())));
     let left = AtomicBool::new(false);
     workers.broadcast(&|| {
-        let fetch = fetch.try_lock().and_then(|mut fetch| fetch.take());
-        let result = match fetch {
-            Some(fetch) => {
+        let leader = leader.try_lock().and_then(|mut leader| leader.take());
+        let result = match leader {
+            Some(leader) => {
                 let _leaving = Leaving(&left);
-                lead(workers, board, fetch, &compute)
+                lead(workers, board, leader, &compute)
             }
             None => follow(workers, board, &left, &compute),
         };
@@ -73,19 +73,19 @@ pub(super) fn run<'b, 'a, T: Send>(
 fn lead<'b, 'a, T>(
     workers: &dyn Workers,
     board: &'b Board<'a, T>,
-    mut fetch: impl Fetch,
+    mut leader: impl Leader,
     compute: &impl Compute<'b, 'a, T>,
 ) -> Result<(), Error> {
     let (mut round, mut next) = (0u32, None);
     while next.is_some() || board.is_open() {
         // A cluster that ends may free buffers or unblock its lane, so look before and after.
         let others_were_busy = next.is_some() || board.is_busy();
-        let changed = fetch.step()?;
+        let changed = leader.step()?;
         if let Some(claim) = next.take().or_else(|| board.claim()) {
-            fetch.set_idle(false);
+            leader.set_idle(false);
             (next, round) = (compute(claim)?, 0);
         } else if !changed {
-            fetch.set_idle(true);
+            leader.set_idle(true);
             if !others_were_busy && !board.is_busy() {
                 break;
             }
