@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::results::is_speed;
 use crate::vectors;
-use crate::workload::{Phase, Workload};
+use crate::workload::{Flash, Phase, Row, Workload};
 
 /// A program, its model, and what it is told on every run.
 pub struct Engine<'a> {
@@ -36,21 +36,77 @@ impl Engine<'_> {
 
 pub struct Pi2<'a>(pub Engine<'a>);
 
+/// A speed, and the whole report that it comes from.
+type Timing = (f64, Map<String, Value>);
+
 impl Pi2<'_> {
-    /// Returns its speed and its whole report.
-    pub fn run(&self, workload: &Workload, options: &[&str]) -> Result<(f64, Map<String, Value>)> {
+    fn command(&self, name: &str) -> Command {
         let mut command = Command::new(&self.0.program);
-        command.arg("bench").arg(self.0.model).arg("--json").args(options);
-        self.0.test(&mut command, workload, workload.tokens);
-        if let Some(budget) = workload.budget {
-            command.args(["--memory", &budget.to_string()]);
-        }
-        let report: Map<_, _> =
-            serde_json::from_str(&output(&mut command)?).context("pi2 printed no JSON object")?;
-        let key = format!("{}_tok_s", workload.phase.name());
-        let speed = report.get(&key).and_then(Value::as_f64).filter(|&it| is_speed(it));
-        Ok((speed.with_context(|| format!("pi2 reported no {key}"))?, report))
+        command.arg(name).arg(self.0.model).arg("--json");
+        command
     }
+
+    /// Times random tokens.
+    pub fn run(&self, workload: &Workload, options: &[&str]) -> Result<Timing> {
+        let mut command = self.command("bench");
+        self.0.test(command.args(options), workload, workload.tokens);
+        time(command, workload)
+    }
+
+    /// Times the model's own greedy text.
+    pub fn write(&self, workload: &Workload, flash: &Flash) -> Result<Timing> {
+        let mut command = self.command("run");
+        command.args(flash.arguments).args(["--temp", "0", "-n", &workload.tokens.to_string()]);
+        command.args(["--threads", &self.0.threads.to_string()]).args(self.0.args);
+        let (speed, report) = time(command, workload)?;
+
+        let tokens = report.get("tokens").and_then(Value::as_array).map_or(&[][..], |it| it);
+        let (count, wanted) = (tokens.len(), workload.tokens as usize);
+        ensure!(count == wanted, "the answer ended after {count} of {wanted} tokens");
+        ensure!(
+            flash.first_token.is_none_or(|first| (first..).zip(tokens).all(|(id, it)| *it == id)),
+            "the model does not replay routes for so long; make it with `pi2 synth 30b --routes`"
+        );
+        Ok((speed, report))
+    }
+
+    /// Decodes with the whole model in memory, after prompts that bring the experts in.
+    pub fn resident_tok_s(&self, workload: &Workload) -> Result<f64> {
+        let mut command = self.command("bench");
+        command.args(["--cache", "100%", "-p", "128", "-n", &workload.tokens.to_string()]);
+        command.args(["--threads", &self.0.threads.to_string()]);
+        let timing = time(command, &Workload { budget: None, ..*workload });
+        let remedy = "cannot time the model in memory; give its speed with --resident-tok-s";
+        let (speed, report) = timing.context(remedy)?;
+        let hit_rate = report.get("hit_rate").and_then(Value::as_f64);
+        ensure!(hit_rate >= Some(0.999), "{remedy}: it read from flash");
+        Ok(speed)
+    }
+
+    /// The bytes of the experts that one token uses.
+    pub fn routed_bytes(&self) -> Result<f64> {
+        let report: Value = serde_json::from_str(&output(&mut self.command("inspect"))?)?;
+        let sum = || {
+            let chosen = report["model"]["router"]["chosen"].as_f64()?;
+            let expert = |it: &Value| Some(it["ffn_bytes"].as_f64()? / it["banks"].as_f64()?);
+            Some(chosen * report["layers"].as_array()?.iter().map(expert).sum::<Option<f64>>()?)
+        };
+        sum().context("this row needs a mixture of experts")
+    }
+}
+
+fn time(mut command: Command, workload: &Workload) -> Result<Timing> {
+    if let Some(budget) = workload.budget {
+        command.args(["--memory", &budget.to_string()]);
+    }
+    // A cache of experts must start with nothing that an earlier run taught it.
+    let home = (workload.row >= Some(Row::K)).then(tempfile::tempdir).transpose()?;
+    command.envs(home.iter().map(|home| ("PI2_HOME", home.path())));
+    let report: Map<_, _> =
+        serde_json::from_str(&output(&mut command)?).context("pi2 printed no JSON object")?;
+    let key = format!("{}_tok_s", workload.phase.name());
+    let speed = report.get(&key).and_then(Value::as_f64).filter(|&it| is_speed(it));
+    Ok((speed.with_context(|| format!("pi2 reported no {key}"))?, report))
 }
 
 pub struct Peer<'a> {

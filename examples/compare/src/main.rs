@@ -1,6 +1,7 @@
 //! Runs `pi2 bench` and llama-bench alternately, and reports their ratio.
 
 mod balloon;
+mod bound;
 mod chart;
 mod engines;
 mod results;

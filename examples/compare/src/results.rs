@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::bound::Bound;
 use crate::workload::{Phase, Workload};
 
 pub const FILE: &str = "results.jsonl";
@@ -40,7 +41,10 @@ pub struct FirstToken {
 pub struct Pair {
     pub pi2_tok_s: f64,
     pub peer_tok_s: f64,
-    /// All that `pi2 bench` said.
+    /// What `peer_tok_s` comes from, where the bound takes a peer's place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bound: Option<Bound>,
+    /// All that pi2 said.
     pub report: Map<String, Value>,
 }
 
@@ -81,6 +85,11 @@ impl Record {
     /// One of pi2's own figures, if it gave it.
     pub fn reported(&self, key: &str) -> Option<Spread> {
         Spread::of(self.pairs.iter().filter_map(|pair| pair.report.get(key)?.as_f64()))
+    }
+
+    /// A figure of each pair that has a bound.
+    pub fn bounded(&self, value: impl Fn(&Pair, Bound) -> Option<f64>) -> Option<f64> {
+        Some(Spread::of(self.pairs.iter().filter_map(|pair| value(pair, pair.bound?)))?.median)
     }
 
     /// The model, and whatever sets this run of it apart.

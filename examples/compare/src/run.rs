@@ -10,10 +10,11 @@ use clap::{ArgGroup, value_parser};
 use serde_json::Value;
 
 use crate::balloon::{Balloon, evict};
+use crate::bound::{self, Bound};
 use crate::engines::{Engine, Peer, Pi2, locate};
 use crate::results::{self, FirstToken, Pair, Record};
 use crate::table::figure;
-use crate::workload::{GB, Phase, Row, Workload};
+use crate::workload::{Allowed, Flash, GB, Phase, Row, Workload};
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("workload").args(["row", "phase"]).required(true))]
@@ -22,11 +23,14 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pack: PathBuf,
     /// The same model for the peer
-    #[arg(long, value_name = "FILE")]
-    gguf: PathBuf,
-    /// A llama-bench program
-    #[arg(long, value_name = "PROGRAM")]
-    peer: PathBuf,
+    #[arg(long, value_name = "FILE", requires = "peer")]
+    gguf: Option<PathBuf>,
+    /// A llama-bench program; rows K, L and O need none
+    #[arg(long, value_name = "PROGRAM", requires = "gguf")]
+    peer: Option<PathBuf>,
+    /// For the bound, pi2's speed with the whole model in memory [default: measured in each pair]
+    #[arg(long, value_name = "SPEED", value_parser = speed)]
+    resident_tok_s: Option<f64>,
     /// Named workloads for this model, such as E,F,G
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     row: Vec<Row>,
@@ -80,10 +84,14 @@ fn gigabytes(text: &str) -> Result<f64, &'static str> {
     number.ok_or("expected gigabytes from 0.1, such as 2.7")
 }
 
+fn speed(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&it| results::is_speed(it)).ok_or("expected a speed, such as 11.9")
+}
+
 impl Args {
     /// The roomiest first, so that the balloon only grows.
     fn workloads(&self) -> Vec<Workload> {
-        let mut workloads = Vec::from_iter(self.row.iter().map(|row| row.workload()));
+        let mut workloads = Vec::from_iter(self.row.iter().flat_map(|row| row.workloads()));
         if let Some(phase) = self.phase {
             let unlimited = self.memory_gb.is_empty().then_some(None);
             let budgets = self.memory_gb.iter().copied().map(Some).chain(unlimited);
@@ -92,7 +100,8 @@ impl Args {
         for workload in &mut workloads {
             workload.tokens = self.tokens.map_or(workload.tokens, NonZero::get);
             // A prompt's speed depends on its length, so that must be the same.
-            let fewer = self.peer_tokens.filter(|_| workload.phase == Phase::Decode);
+            let has_peer = workload.row.and_then(Row::flash).is_none();
+            let fewer = self.peer_tokens.filter(|_| has_peer && workload.phase == Phase::Decode);
             workload.peer_tokens = fewer.map_or(workload.tokens, NonZero::get);
             workload.depth = self.depth;
         }
@@ -102,7 +111,13 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<Vec<Record>> {
-    for model in [&args.pack, &args.gguf] {
+    for workload in args.workloads() {
+        match workload.row.and_then(Row::flash) {
+            Some(_) => ensure!(args.depth == 0, "rows K, L and O take no --depth"),
+            None => ensure!(args.peer.is_some(), "{} needs --peer and --gguf", workload.describe()),
+        }
+    }
+    for model in [&args.pack].into_iter().chain(&args.gguf) {
         ensure!(model.is_file(), "{} is not a file", model.display());
     }
     let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
@@ -110,8 +125,10 @@ pub fn run(args: &Args) -> Result<Vec<Record>> {
     let sibling = Some(std::env::current_exe()?.with_file_name(&name)).filter(|it| it.is_file());
     let program = locate(&args.pi2.clone().or(sibling).unwrap_or_else(|| name.into()));
     let pi2 = Pi2(Engine { program, model: &args.pack, threads, args: &args.pi2_arg });
-    let program = locate(&args.peer);
-    let peer = Peer::new(Engine { program, model: &args.gguf, threads, args: &args.peer_arg })?;
+    let peer = args.peer.as_ref().zip(args.gguf.as_ref()).map(|(program, model)| {
+        Peer::new(Engine { program: locate(program), model, threads, args: &args.peer_arg })
+    });
+    let peer = peer.transpose()?;
 
     // Anything wrong with the results should show before the waiting, not after.
     if args.results.metadata().is_ok_and(|found| found.len() > 0) {
@@ -131,7 +148,7 @@ pub fn run(args: &Args) -> Result<Vec<Record>> {
 struct Contest<'a> {
     args: &'a Args,
     pi2: Pi2<'a>,
-    peer: Peer<'a>,
+    peer: Option<Peer<'a>>,
     balloon: Option<Balloon>,
 }
 
@@ -139,7 +156,15 @@ impl Contest<'_> {
     fn compare(&mut self, workload: Workload) -> Result<Record> {
         let (args, title) = (self.args, workload.describe());
         let (mut pairs, mut cpu, mut peer_commit) = (Vec::new(), String::new(), String::new());
+        let flash = workload.row.and_then(Row::flash);
         for pair in 1..=args.pairs {
+            if let Some(flash) = &flash {
+                let timed = self.against_bound(&workload, flash)?;
+                let (ours, most) = (figure(timed.pi2_tok_s), figure(timed.peer_tok_s));
+                eprintln!("{title}, pair {pair}: pi2 {ours} tok/s, {} {most}", bound::NAME);
+                pairs.push(timed);
+                continue;
+            }
             self.limit(workload.budget)?;
             let (pi2_tok_s, report) = self.pi2.run(&workload, &["--seed", &pair.to_string()])?;
             let selected = report.get("selected_share").and_then(Value::as_f64).unwrap_or(1.0);
@@ -148,10 +173,10 @@ impl Contest<'_> {
                 "this row computes every neuron, and pi2 skipped some; give it a dense model"
             );
             self.limit(workload.peer_budget())?;
-            let theirs = self.peer.run(&workload)?;
+            let theirs = self.peer.as_ref().context("there is no peer")?.run(&workload)?;
             let (ours, peer) = (figure(pi2_tok_s), figure(theirs.avg_ts));
             eprintln!("{title}, pair {pair}: pi2 {ours} tok/s, {} {peer}", args.peer_name);
-            pairs.push(Pair { pi2_tok_s, peer_tok_s: theirs.avg_ts, report });
+            pairs.push(Pair { pi2_tok_s, peer_tok_s: theirs.avg_ts, bound: None, report });
             (cpu, peer_commit) = (theirs.cpu_info, theirs.build_commit);
         }
         let first_token = self.first_token(&workload)?;
@@ -161,16 +186,33 @@ impl Contest<'_> {
         Ok(Record {
             workload,
             model: args.model_name.clone().unwrap_or_else(file_name),
-            synthetic: pairs[0].report.get("synthetic") == Some(&Value::Bool(true)),
-            peer: args.peer_name.clone(),
+            synthetic: pairs[0].report.get("synthetic") == Some(&Value::Bool(true))
+                || flash.as_ref().is_some_and(|flash| flash.first_token.is_some()),
+            peer: flash.as_ref().map_or(&*args.peer_name, |_| bound::NAME).to_owned(),
             peer_commit,
             cpu,
             threads: self.pi2.0.threads,
             pi2_args: args.pi2_arg.clone(),
-            peer_args: args.peer_arg.clone(),
+            peer_args: if flash.is_some() { Vec::new() } else { args.peer_arg.clone() },
             first_token,
             pairs,
         })
+    }
+
+    fn against_bound(&mut self, workload: &Workload, flash: &Flash) -> Result<Pair> {
+        let allowed_bytes = match flash.allowed {
+            Allowed::Bytes(bytes) => bytes,
+            Allowed::Share(share) => share * self.pi2.routed_bytes()?,
+        };
+        self.limit(workload.budget)?;
+        let (pi2_tok_s, report) = self.pi2.write(workload, flash)?;
+        let read_bytes_s = bound::read_rate(&self.args.pack)?;
+        let resident_tok_s = match self.args.resident_tok_s {
+            Some(speed) => speed,
+            None => self.limit(None).and_then(|()| self.pi2.resident_tok_s(workload))?,
+        };
+        let bound = Bound { resident_tok_s, read_bytes_s, allowed_bytes };
+        Ok(Pair { pi2_tok_s, peer_tok_s: bound.tok_s(), bound: Some(bound), report })
     }
 
     fn first_token(&mut self, workload: &Workload) -> Result<Option<FirstToken>> {
@@ -192,12 +234,15 @@ impl Contest<'_> {
         }
         let Some(balloon) = &mut self.balloon else { return Ok(()) };
         balloon.check()?;
-        evict(&self.args.pack)?;
-        evict(&self.args.gguf)?;
+        let mut largest = 0;
+        for model in [&self.args.pack].into_iter().chain(&self.args.gguf) {
+            evict(model)?;
+            largest = model.metadata()?.len().max(largest);
+        }
         match budget {
             Some(budget) => balloon.leave_exactly(budget),
             // Room for the file and a repacked copy, without the cost of emptying the balloon.
-            None => balloon.leave(2 * self.args.gguf.metadata()?.len() + GB as u64).map(drop),
+            None => balloon.leave(2 * largest + GB as u64).map(drop),
         }
     }
 }

@@ -6,13 +6,16 @@ use crate::workload::{GB, Phase};
 /// A column's heading, and its cell for a record. A column without cells is left out.
 type Column = (&'static str, fn(&Record) -> Option<String>);
 
-const COLUMNS: [Column; 11] = [
+const COLUMNS: [Column; 14] = [
     ("Row", |it| it.workload.row.map(|row| format!("{row:?}"))),
     ("Workload", |it| Some(escape(&format!("{}, {}", it.subject(), it.workload.describe())))),
     ("pi2, tok/s", |it| Some(spread(it.pi2_tok_s()))),
     ("Peer", |it| Some(escape(&it.rival()))),
     ("Peer, tok/s", |it| Some(spread(it.peer_tok_s()))),
     ("Ratio", |it| Some(spread(it.ratio()))),
+    ("In memory, tok/s", |it| it.bounded(|_, bound| Some(bound.resident_tok_s)).map(figure)),
+    ("Disk, GB/s", |it| it.bounded(|_, bound| Some(bound.read_bytes_s / GB)).map(figure)),
+    ("MB a token", megabytes),
     ("First token, s", first_token),
     ("P50 / P90 / P99, ms", percentiles),
     ("Hit rate", |it| percent(it, "hit_rate")),
@@ -34,7 +37,8 @@ pub fn markdown(records: &[Record]) -> String {
     let mut settings = Vec::from_iter(records.iter().map(|it| {
         let Record { threads, cpu, peer, peer_commit, .. } = it;
         let pairs = it.pairs.len();
-        escape(&format!("{pairs} pairs on {threads} threads of {cpu}, {peer} {peer_commit}"))
+        let cpu = if cpu.is_empty() { String::new() } else { format!(" of {cpu}") };
+        escape(format!("{pairs} pairs on {threads} threads{cpu}, {peer} {peer_commit}").trim_end())
     }));
     settings.sort();
     settings.dedup();
@@ -50,6 +54,15 @@ fn first_token(record: &Record) -> Option<String> {
         (None, Phase::Decode) => return None,
     };
     Some(format!("{} after {tokens}", figure(ms / 1e3)))
+}
+
+fn megabytes(record: &Record) -> Option<String> {
+    let read = record.bounded(|pair, _| {
+        let [bytes, tokens] = ["flash_bytes", "decode_tokens"].map(|key| pair.report.get(key));
+        Some(bytes?.as_f64()? / tokens?.as_f64()?)
+    })?;
+    let allowed = record.bounded(|_, bound| Some(bound.allowed_bytes))?;
+    Some(format!("{} of {} allowed", figure(read / 1e6), figure(allowed / 1e6)))
 }
 
 fn percentiles(record: &Record) -> Option<String> {

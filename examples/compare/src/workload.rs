@@ -58,6 +58,9 @@ impl Workload {
         if self.budget != self.peer_budget() {
             text += ", peer resident";
         }
+        if self.row == Some(Row::O) {
+            text += " with a quarter of the experts cached";
+        }
         text
     }
 }
@@ -87,12 +90,38 @@ pub enum Row {
     I,
     /// 7B sparse in 2.4 GB against a resident peer, decode
     J,
+    /// 30B in 6 GB against the bound, decode
+    K,
+    /// 30B in 3 GB against the bound, decode
+    L,
+    /// 30B in 6 GB, prefill
+    M,
+    /// Granite, decode and prefill
+    N,
+    /// Granite with a quarter of its experts cached against the bound, decode
+    O,
+}
+
+/// A row that times a model's own text, since real routes repeat, and sets it against the bound.
+pub struct Flash {
+    /// What `pi2 run` is given.
+    pub arguments: &'static [&'static str],
+    pub allowed: Allowed,
+    /// The first of the consecutive tokens that the model must write, if it replays routes.
+    pub first_token: Option<u64>,
+}
+
+/// What a token may read.
+pub enum Allowed {
+    Bytes(f64),
+    /// Of the bytes of the experts that it uses.
+    Share(f64),
 }
 
 impl Row {
-    pub fn workload(self) -> Workload {
+    pub fn workloads(self) -> Vec<Workload> {
         let (phase, tokens, gigabytes) = match self {
-            Self::A => (Phase::Decode, 128, None),
+            Self::A | Self::N => (Phase::Decode, 128, None),
             Self::B => (Phase::Prefill, 512, None),
             Self::C | Self::E => (Phase::Decode, 32, None),
             Self::D => (Phase::Prefill, 128, None),
@@ -101,8 +130,32 @@ impl Row {
             Self::H => (Phase::Decode, 32, Some(19.0)),
             Self::I => (Phase::Decode, 32, Some(7.0)),
             Self::J => (Phase::Decode, 32, Some(2.4)),
+            Self::K => (Phase::Decode, 128, Some(6.0)),
+            Self::L => (Phase::Decode, 128, Some(3.0)),
+            Self::M => (Phase::Prefill, 512, Some(6.0)),
+            Self::O => (Phase::Decode, 96, None),
         };
-        Workload { row: Some(self), ..Workload::new(phase, tokens, gigabytes) }
+        let second = (self == Self::N).then(|| Workload::new(Phase::Prefill, 512, None));
+        let all = [Workload::new(phase, tokens, gigabytes)].into_iter().chain(second);
+        all.map(|workload| Workload { row: Some(self), ..workload }).collect()
+    }
+
+    pub fn flash(self) -> Option<Flash> {
+        let replay = |bytes| Flash {
+            arguments: &["a", "--raw"],
+            allowed: Allowed::Bytes(bytes),
+            first_token: Some(1000),
+        };
+        match self {
+            Self::K => Some(replay(110e6)),
+            Self::L => Some(replay(320e6)),
+            Self::O => Some(Flash {
+                arguments: &["Explain in detail how a refrigerator works.", "--cache", "25%"],
+                allowed: Allowed::Share(0.58),
+                first_token: None,
+            }),
+            _ => None,
+        }
     }
 
     /// Whether pi2 must compute every neuron.

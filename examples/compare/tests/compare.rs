@@ -25,8 +25,12 @@ struct Scene(TempDir);
 
 impl Scene {
     fn new(peer: &str) -> Self {
-        let scene = Self(tempfile::tempdir().unwrap());
-        for (name, script) in [("pi2", PI2), ("peer", peer), ("m.pi2", ""), ("m.gguf", "")] {
+        Self::with(PI2, peer)
+    }
+
+    fn with(pi2: &str, peer: &str) -> Self {
+        let scene = Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        for (name, script) in [("pi2", pi2), ("peer", peer), ("m.pi2", ""), ("m.gguf", "")] {
             // Written by a child: a file that this process had open could be busy when it is run.
             let write = r#"printf '#!/bin/sh\n%s\n' "$1" > "$0" && chmod +x "$0""#;
             assert!(scene.command("sh", &["-c", write, name, script]).status.success());
@@ -89,6 +93,43 @@ fn prompts_of_two_lengths_are_two_comparisons() {
     }
     let table = scene.compare("report").unwrap();
     assert!(table.contains("prefill 128") && table.contains("prefill 512"), "{table}");
+}
+
+#[test]
+fn row_n_decodes_and_reads_a_prompt() {
+    let table = Scene::new(PEER).run("--row N").unwrap();
+    assert!(table.contains("decode 128") && table.contains("prefill 512"), "{table}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_flash_row_is_set_against_the_bound_and_starts_afresh() {
+    let pi2 = r#"echo "$*" >> log
+case $1 in
+inspect) echo '{"model":{"router":{"chosen":2}},"layers":[{"ffn_bytes":400000,"banks":8}]}' ;;
+bench) echo '{"decode_tok_s":0.8,"hit_rate":1.0}' ;;
+run) [ -e "$PI2_HOME/learned" ] && exit 1; touch "${PI2_HOME:?}/learned"
+  echo '{"decode_tok_s":0.6,"tokens":[7,8,9],"decode_tokens":2,"flash_bytes":100000}' ;;
+esac"#;
+    let run = |pi2: &str, args: &str| {
+        let scene = Scene::with(pi2, PEER);
+        fs::write(scene.0.path().join("m.pi2"), vec![1; 8 << 20]).unwrap();
+        let table = scene.compare(&format!("run --pack m.pi2 --pi2 ./pi2 --threads 2 {args}"))?;
+        assert_eq!(scene.compare("report --charts charts").as_ref(), Ok(&table));
+        Ok::<_, String>((table, scene.read("log")))
+    };
+    let (table, log) = run(pi2, "--row O --tokens 3").unwrap();
+    for cell in ["| the bound | 0.800 (", "| 0.750 (", "| 0.050 of 0.058 allowed |"] {
+        assert!(table.contains(cell), "{table}");
+    }
+    assert_eq!(log.matches("--cache 25% --temp 0 -n 3 --threads 2\n").count(), 3, "{log}");
+
+    let (table, log) = run(pi2, "--row O --tokens 3 --resident-tok-s 1.2").unwrap();
+    assert!(table.contains("| 0.500 (") && !log.contains("bench"), "{table}");
+    assert!(run(pi2, "--row O").unwrap_err().contains("after 3 of 96 tokens"));
+    assert!(run(pi2, "--row O,N").unwrap_err().contains("needs --peer"));
+    let error = run(&pi2.replace(":1.0}", ":0.9}"), "--row O --tokens 3").unwrap_err();
+    assert!(error.contains("it read from flash"), "{error}");
 }
 
 #[test]

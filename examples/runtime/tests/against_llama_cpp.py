@@ -20,7 +20,7 @@ TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ
 VOCABULARIES = "llama-spm llama-bpe qwen2 falcon gpt-2"
 FAMILIES = (
     "llama2 llama3 llama_biased mistral mixtral qwen2 qwen3 qwen3_moe smallthinker "
-    "smallthinker_sigmoid falcon_7b falcon_40b"
+    "smallthinker_sigmoid granite_moe falcon_7b falcon_40b"
 )
 ARCHITECTURES = {"smallthinker": "SmallThinkerForCausalLM"}
 AWKWARD = (

@@ -15,6 +15,7 @@ use pi2_runtime::model::{FfnInput, Forward, Model, Options, Products, Step};
 use pi2_runtime::pack::ModelFile;
 use pi2_runtime::source::Source;
 use pi2_runtime::spec::{Activation, Dense, Spec, Stack};
+use pi2_runtime::text::{Message, Tokenizer};
 use pi2_sched::{Inline, Path, Route};
 use serde_json::{Value, json};
 use support::logits::{COLUMNS, POSITIONS, errors, pack_logits, read_logits, tokens};
@@ -82,7 +83,7 @@ impl Products for Exact<'_> {
             };
             let mut hidden: Vec<_> = up.iter().enumerate().map(neuron).collect();
             let read = if spec.ffn.predict_from_residual { input.residual } else { input.x };
-            let skipped = self.skipped(route.expert as _, &read[row.clone()])?;
+            let skipped = self.skipped(route.expert, &read[row.clone()])?;
             skipped.into_iter().for_each(|neuron| hidden[neuron] = 0.0);
             for (out, y) in out[row].iter_mut().zip(multiply(&bank.down, &hidden, hidden.len())) {
                 *out += route.weight * y;
@@ -104,7 +105,11 @@ fn activate(activation: Activation, x: f32) -> f32 {
 
 /// Runs the checkpoint a layer at a time.
 fn exact_logits(source: &Source) -> Result<Vec<f32>> {
-    let (spec, (decoder_tokens, encoder_tokens)) = (source.spec(), tokens());
+    exact_logits_of(source, tokens())
+}
+
+fn exact_logits_of(source: &Source, tokens: (Vec<u32>, Vec<u32>)) -> Result<Vec<f32>> {
+    let (spec, (decoder_tokens, encoder_tokens)) = (source.spec(), tokens);
     let stacks = [source.stack_vectors(Stack::Encoder)?, source.stack_vectors(Stack::Decoder)?];
     let mut forward = Forward::new(spec, stacks, Math::detect(), POSITIONS, POSITIONS)?;
     let mut cache = KvCache::new(1, spec.heads, POSITIONS)?;
@@ -167,7 +172,58 @@ macro_rules! families {
 families! {
     llama2 llama3 llama_biased relu_llama prosparse mistral mixtral bamboo turbosparse_mixtral
     qwen2 qwen3 qwen3_moe qwen3_moe_mixed smallthinker smallthinker_sigmoid
-    opt falcon_7b falcon_40b falcon_serial t5 flan_t5
+    granite_moe opt falcon_7b falcon_40b falcon_serial t5 flan_t5
+}
+
+/// Fitting aims at the residual stream, so it must allow for the multiplier of what is added.
+#[test]
+fn granite_is_fitted_as_it_would_be_with_its_multiplier_in_the_weights() -> Result<()> {
+    let logits = |multiplier: f32| {
+        let mut fixture = Fixture::load("granite_moe");
+        fixture.configs[0]["residual_multiplier"] = multiplier.into();
+        let added = |name: &str| name.contains("o_proj") || name.contains("output_linear");
+        fixture
+            .tensors
+            .iter_mut()
+            .filter(|it| added(&it.0))
+            .for_each(|it| it.3 /= 4.0 * multiplier);
+        let folder = fixture.write();
+        let pack = folder.path().join("m.pi2");
+        convert::convert(&Source::open(folder.path())?, &pack, &convert::Options::default())?;
+        pack_logits(&pack)
+    };
+    let median = errors(&logits(0.25)?, &logits(1.0)?)[POSITIONS / 2];
+    assert!(median < 0.001, "they differ by {median}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB, and needs what families/granite.py writes; run `.ci/full models`"]
+fn the_real_granite_gives_transformers_logits_and_answers_from_flash() -> Result<()> {
+    let recorded = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("granite.json");
+    let (record, want): (Value, _) =
+        (serde_json::from_slice(&std::fs::read(&recorded)?)?, read_logits(&recorded)?);
+    let [id, system, question] =
+        ["model", "system", "question"].map(|it| record[it].as_str().unwrap());
+    let source = Source::open(&pi2_runtime::hub::fetch(id, false)?)?;
+    let chat = [Message::system(system), Message::user(question)];
+    let mut tokens = Tokenizer::new(source.checkpoint().text()?)?.encode_chat(&chat)?;
+    assert_eq!(json!(tokens), record["tokens"]);
+
+    // Among 24 layers of 8 experts in 32, even the cache's rounding flips some near ties.
+    tokens.truncate(POSITIONS);
+    let exact = errors(&exact_logits_of(&source, (tokens, Vec::new()))?, &want);
+    let (median, worst) = (exact[POSITIONS / 2], exact[POSITIONS - 1]);
+    println!("in f32, off by {median} and at worst {worst}");
+    assert!(median < 0.002 && worst < 0.1);
+
+    let home = support::scratch();
+    let pi2 = support::Pi2 { home: home.path().to_owned() };
+    let question = "What is the capital of France?";
+    let run = pi2.json(&["run", id, "--cache", "25%", "--temp", "0", "-n", "24", question]);
+    println!("{run}");
+    assert!(run["text"].as_str().unwrap().contains("Paris") && run["flash_bytes"] != 0);
+    Ok(())
 }
 
 const PREDICTED: [&str; 4] =
@@ -282,7 +338,7 @@ fn refusal(fixture: &Fixture) -> String {
 
 #[test]
 fn what_would_change_the_arithmetic_is_refused_by_name() {
-    let cases: [(&str, &str, Value, &str); 17] = [
+    let cases: [(&str, &str, Value, &str); 19] = [
         ("llama2", "model_type", json!("gemma"), "`gemma`"),
         ("llama2", "hidden_act", json!("relu2"), "`relu2`"),
         ("llama2", "rope_scaling", json!({ "type": "longrope" }), "`longrope`"),
@@ -299,6 +355,8 @@ fn what_would_change_the_arithmetic_is_refused_by_name() {
         ("llama2", "is_causal", json!(false), "`is_causal`"),
         ("mistral", "layer_types", json!(["full_attention", "linear_attention"]), "`linear_"),
         ("opt", "do_layer_norm_before", json!(false), "`do_layer_norm_before`"),
+        ("granite_moe", "logits_scaling", json!(0), "logits cannot be multiplied"),
+        ("granite_moe", "num_local_experts", json!(4), "router.layer.weight` has the shape"),
         ("falcon_7b", "alibi", json!(true), "`alibi`"),
     ];
     for (name, key, value, expected) in cases {

@@ -238,23 +238,25 @@ fn a_conversion_ends_with_its_parent_and_leaves_nothing() {
 
 #[test]
 fn a_conversion_keeps_within_the_budget_when_that_changes_no_weight() {
-    // Measuring the loss over this many tokens takes far more than running does.
+    // With attention so wide, measuring the loss takes far more than running does.
     let mut fixture = Fixture::load("llama2");
-    fixture.configs[0]["vocab_size"] = 4096.into();
-    fixture.configs[0]["hidden_size"] = 512.into();
-    fixture.configs[0]["head_dim"] = 128.into();
-    for side in fixture.tensors.iter_mut().flat_map(|(_, shape, ..)| shape) {
-        *side = [(288, 4096), (64, 512)].iter().find(|it| it.0 == *side).map_or(*side, |it| it.1);
+    for (key, size) in [("num_attention_heads", 16), ("num_key_value_heads", 16), ("head_dim", 256)]
+    {
+        fixture.configs[0][key] = size.into();
+    }
+    for (name, shape, ..) in fixture.tensors.iter_mut().filter(|it| it.0.contains("self_attn")) {
+        shape[usize::from(name.contains("o_proj"))] = 4096;
     }
     let [roomy, short] = [(); 2].map(|()| Model::of(&fixture));
     let options = ["--quant=q8", "--threads=1"];
-    let right = roomy.run(&options).0;
-    let run = |pack| [&["run", pack, PROMPT, "-n", "4"][..], &options[1..]].concat();
-    let pack = roomy.pack();
-    let budget = roomy.pi2.smallest_memory(&run(text(&pack))) + 24;
-    let limit = format!("--memory={budget}M");
+    let run = |model| [&["run", model, "hi", "-n", "4"][..], &options].concat();
+    let unlimited = roomy.pi2.peak_memory(&run(roomy.path()));
+    let (right, budget) =
+        (roomy.run(&options).0, roomy.pi2.smallest_memory(&run(roomy.path())) + 8);
+    assert!(unlimited > budget << 20, "{} is within {budget} MiB anyway", Size(unlimited));
 
-    let peak = short.pi2.peak_memory(&[&run(short.path())[..], &[options[0], &limit]].concat());
+    let limit = format!("--memory={budget}M");
+    let peak = short.pi2.peak_memory(&[&run(short.path())[..], &[&limit]].concat());
     assert!(peak < budget << 20, "{} of {budget} MiB", Size(peak));
     assert_eq!(short.run(&options), (right, String::new()));
 }

@@ -2,7 +2,7 @@
 //!
 //! Whatever the format, a [`Checkpoint`] looks like a Hugging Face folder: its configuration has
 //! the keys of `config.json`, and its tensors have the names, shapes and row order that
-//! `transformers` uses. [`gguf`] lists the few additions.
+//! `transformers` uses. Stacked experts become a tensor each, and [`gguf`] lists the few additions.
 //!
 //! Tensors are read on demand with positioned reads, so memory does not grow with the model and
 //! several threads can share one checkpoint.

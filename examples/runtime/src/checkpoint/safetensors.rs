@@ -9,7 +9,7 @@ use safetensors::tensor::Metadata;
 use serde_json::Value;
 
 use super::source::{Source, read_json};
-use super::tensor::{RowOrder, Tensor, TensorType};
+use super::tensor::{MAX_TENSORS, RowOrder, Tensor, TensorType};
 use super::{Contents, TextSource};
 
 /// Room for 60,000 tensors in one file. Parsing takes up to ten times this much memory.
@@ -17,6 +17,10 @@ const MAX_HEADER_BYTES: u64 = 8 << 20;
 
 /// Masks and counters that old versions of `transformers` saved among the weights.
 const BUFFERS: [&str; 3] = [".position_ids", ".attn.bias", ".attention.bias"];
+
+/// Granite stacks each layer's experts in two tensors. These are the matrices of an expert in each.
+const STACKED: [(&str, &[&str]); 2] =
+    [("input_linear.weight", &["gate_proj", "up_proj"]), ("output_linear.weight", &["down_proj"])];
 
 pub(super) fn open(folder: &Path, shards: &[String]) -> Result<Contents> {
     let config = read_config(folder)?;
@@ -52,16 +56,41 @@ pub(super) fn open(folder: &Path, shards: &[String]) -> Result<Contents> {
                 shape: info.shape.clone(),
                 order: RowOrder::Same,
             };
-            if let Some(earlier) = tensors.insert(name.clone(), tensor) {
-                bail!(
-                    "the tensor {name:?} is in both {} and {source}; download the model again",
-                    files[earlier.file]
+            for (name, tensor) in unstack(name, tensor) {
+                if let Some(earlier) = tensors.insert(name.clone(), tensor) {
+                    bail!(
+                        "the tensor {name:?} is in both {} and {source}; download the model again",
+                        files.get(earlier.file).unwrap_or(&source)
+                    );
+                }
+                ensure!(
+                    tensors.len() <= MAX_TENSORS,
+                    "{source} has over {MAX_TENSORS} tensors; download it again"
                 );
             }
         }
         files.push(source);
     }
     Ok(Contents { config, files, tensors, text: TextSource::Folder(folder.to_owned()) })
+}
+
+/// Gives stacked experts the names that they have when stored one by one.
+fn unstack(name: String, tensor: Tensor) -> Box<dyn Iterator<Item = (String, Tensor)>> {
+    let stacked = STACKED.iter().find_map(|(end, parts)| Some((name.strip_suffix(end)?, *parts)));
+    match (stacked, &tensor.shape[..]) {
+        (Some((module, parts)), &[experts, rows, width]) if rows.is_multiple_of(parts.len()) => {
+            let (module, count) = (module.to_owned(), experts * parts.len());
+            let bytes = tensor.bytes / count as u64;
+            Box::new((0..count).map(move |index| {
+                let (expert, part) = (index / parts.len(), parts[index % parts.len()]);
+                let offset = tensor.offset + index as u64 * bytes;
+                let matrix =
+                    Tensor { offset, bytes, shape: vec![rows / parts.len(), width], ..tensor };
+                (format!("{module}experts.{expert}.{part}.weight"), matrix)
+            }))
+        }
+        _ => Box::new(std::iter::once((name, tensor))),
+    }
 }
 
 fn read_config(folder: &Path) -> Result<Value> {

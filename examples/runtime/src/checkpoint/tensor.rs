@@ -4,6 +4,9 @@ use anyhow::Result;
 
 use super::source::Source;
 
+/// Ten times the tensors of Qwen3's largest mixture, once its experts are unstacked.
+pub(super) const MAX_TENSORS: usize = 400_000;
+
 /// A storage format, numbered as in GGUF.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(non_camel_case_types, missing_docs, reason = "these are GGUF's own names")]

@@ -12,7 +12,7 @@ use pi2_io::Backend;
 use super::{Stop, child, note};
 use crate::pack::ModelFile;
 use crate::size::Size;
-use crate::synth::{NOTE, Shape, Synth};
+use crate::synth::{NOTE, Routes, Shape, Synth};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -34,6 +34,9 @@ pub(super) struct Args {
     /// Change the number of experts, of which a token uses two
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
     experts: Option<u16>,
+    /// For 30b: a CSV file of a real model's routes, which the greedy text will replay
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["experts", "silu"])]
+    routes: Option<PathBuf>,
     /// Seed of the weights
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
@@ -46,6 +49,9 @@ enum Preset {
     /// Like Mistral 7B: 5 GB
     #[value(name = "7b", alias = "7B")]
     Seven,
+    /// Like Qwen3-30B-A3B, with --routes: 17 GB
+    #[value(name = "30b", alias = "30B")]
+    Thirty,
     /// Like Mixtral 8x7B: 34 GB
     #[value(name = "47b", alias = "47B")]
     FortySeven,
@@ -55,11 +61,19 @@ pub(super) fn synth(args: &Args) -> Result<()> {
     let (name, preset) = match args.shape {
         Preset::Small => ("small", Shape::SMALL),
         Preset::Seven => ("7b", Shape::SEVEN_B),
+        Preset::Thirty => ("30b", Shape::THIRTY_B),
         Preset::FortySeven => ("47b", Shape::FORTY_SEVEN_B),
     };
-    let layers = args.layers.map_or(preset.layers, usize::from);
+    ensure!(
+        args.routes.is_some() == matches!(args.shape, Preset::Thirty),
+        Stop::Usage("the shape 30b needs --routes FILE, and no other shape takes it")
+    );
+    let routes = args.routes.as_deref().map(Routes::read).transpose()?;
+    let usual = routes.as_ref().map_or(preset.layers, |it| it.layers().min(preset.layers));
+    let layers = args.layers.map_or(usual, usize::from);
     let experts = args.experts.map_or(preset.experts, usize::from);
     let synth = Synth::new(Shape { layers, experts, silu: args.silu, ..preset }, args.seed)?;
+    let synth = routes.into_iter().try_fold(synth, Synth::replaying)?;
 
     let ending = if args.gguf {
         ".gguf"
@@ -85,11 +99,13 @@ pub(super) fn synth(args: &Args) -> Result<()> {
     let reader = if args.gguf || path.extension().is_some_and(|it| it == "gguf") {
         synth.write_gguf(path).map(|()| "llama-bench -m")?
     } else {
-        synth.write_pack(path).map(|()| "pi2 bench")?
+        let replays = "pi2 run --raw --temp 0 -n 128";
+        synth.write_pack(path).map(|()| args.routes.as_ref().map_or("pi2 bench", |_| replays))?
     };
     let (size, seconds) = (Size(path.metadata()?.len()), started.elapsed().as_secs_f64());
-    let path = path.display();
-    note(format!("wrote a synthetic model ({size}) in {seconds:.1} s; try `{reader} {path}`"));
+    let (path, prompt) = (path.display(), if reader.starts_with("pi2 run") { " a" } else { "" });
+    let command = format!("{reader} {path}{prompt}");
+    note(format!("wrote a synthetic model ({size}) in {seconds:.1} s; try `{command}`"));
     Ok(())
 }
 

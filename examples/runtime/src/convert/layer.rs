@@ -14,7 +14,7 @@ use super::{Recipe, Rounding};
 use crate::model::multiply;
 use crate::pack::{ModelWriter, Owner, Quantized};
 use crate::source::{BankWeights, Source, SourceBank};
-use crate::spec::{Dense, Stack};
+use crate::spec::{Dense, Spec, Stack};
 
 /// An expert that was chosen for fewer tokens than these is shown others too: to fit, and held out.
 const FEWEST_FOR_EXPERT: [usize; 2] = [256, 64];
@@ -80,8 +80,7 @@ impl Layer<'_> {
         }
 
         if let Some((_, format, _)) = inexact.first() {
-            let aim =
-                original.is_added().then(|| Aim::new(streams, &exact[0], self.source.spec().width));
+            let aim = original.is_added().then(|| Aim::new(streams, &exact[0], self.source.spec()));
             let fitted = self.fitted[usize::from(original.roles[0] == Dense::CrossKey)];
             let samples = (Samples::new(&packed.x).original(&original.x[..]))
                 .targets(aim.as_ref().map(|aim| &aim.targets[..]))
@@ -114,7 +113,7 @@ impl Layer<'_> {
             let (format, weights) =
                 (source.format(self.recipe.quant.encoding())?, source.read(self.workers)?);
             let exact = self.calibrator.run_weights(format, weights.borrow(), &original.x)?;
-            let aim = Aim::new(streams, &exact, width);
+            let aim = Aim::new(streams, &exact, spec);
             let samples = (Samples::new(&packed.x).original(&original.x[..]))
                 .targets(&aim.targets[..])
                 .importance(&aim.importance[..])
@@ -129,7 +128,7 @@ impl Layer<'_> {
         };
 
         let tokens = packed.x.len() / width;
-        let importance = importance(&streams.original.residual(), width);
+        let importance = importance(&streams.original.residual(spec.residual_scale), width);
         let mut outputs = [(); 2].map(|()| vec![0.0; tokens * width]);
         for expert in 0..experts {
             let source = self.source.bank(self.index, expert);
@@ -242,13 +241,13 @@ struct Aim {
 }
 
 impl Aim {
-    fn new(streams: &Streams, exact: &[f32], width: usize) -> Self {
-        let mut targets = streams.original.residual();
+    fn new(streams: &Streams, exact: &[f32], spec: &Spec) -> Self {
+        let mut targets = streams.original.residual(spec.residual_scale);
         targets.iter_mut().zip(exact).for_each(|(sum, added)| *sum += added);
-        let importance = importance(&targets, width);
+        let importance = importance(&targets, spec.width);
         targets
             .iter_mut()
-            .zip(streams.packed.residual())
+            .zip(streams.packed.residual(spec.residual_scale))
             .for_each(|(wanted, held)| *wanted -= held);
         Self { targets, importance }
     }

@@ -119,9 +119,10 @@ impl Stream {
         self.answers.push(Answer { outputs, is_added: question.is_added() });
     }
 
-    /// The hidden states with what the layer has added so far, apart from biases.
-    pub fn residual(&self) -> Vec<f32> {
-        let mut sum = self.hidden.clone();
+    /// The hidden states with what the layer has added so far, apart from biases. They are in the
+    /// units of what is added, which the model multiplies by `scale`.
+    pub fn residual(&self, scale: f32) -> Vec<f32> {
+        let mut sum: Vec<f32> = self.hidden.iter().map(|value| value / scale).collect();
         for answer in self.answers.iter().filter(|answer| answer.is_added) {
             sum.iter_mut().zip(&answer.outputs[0]).for_each(|(sum, added)| *sum += added);
         }

@@ -8,7 +8,7 @@ use pi2_io::Region;
 use pi2_sched::{Route, Workers, for_each};
 
 use super::route::Routing;
-use super::rows::{Normalizer, Positioner, RUN, add_bias, add_down_bias, required};
+use super::rows::{Normalizer, Positioner, RUN, add_bias, add_down_bias, required, scale};
 use crate::attention::{Attention, KvLayer, Mask, Pattern, RelativeBias, RopeTable};
 use crate::math::Math;
 use crate::spec::{Dense, Positions, Spec, Stack, Vector, Vectors};
@@ -158,6 +158,7 @@ impl Forward {
 
     /// Turns embeddings into the input of a stack's first layer.
     pub fn begin(&self, stack: Stack, start: usize, hidden: &mut [f32]) -> Result<()> {
+        scale(hidden, self.spec.embedding_scale);
         if self.spec.positions == Positions::Learned {
             let table = required(&self.stacks[stack as usize], Vector::Positions)?;
             let rows = table.get(start * self.spec.width..start * self.spec.width + hidden.len());
@@ -172,8 +173,8 @@ impl Forward {
         let vectors = &self.stacks[stack as usize];
         let norm = Normalizer::new(&self.spec, self.math, vectors, Vector::FinalNorm)?;
         hidden.chunks_exact_mut(self.spec.width).for_each(|row| norm.apply(row));
-        if stack == Stack::Decoder && self.spec.output_scale != 1.0 {
-            hidden.iter_mut().for_each(|x| *x *= self.spec.output_scale);
+        if stack == Stack::Decoder {
+            scale(hidden, self.spec.output_scale);
         }
         Ok(())
     }
@@ -254,6 +255,7 @@ impl Forward {
         self.attention.run(workers, &cache, &pattern, start + skip, queries, out);
         products.project(out, &mut [(Dense::Out, &mut wide[..len])])?;
         add_bias(math, &mut wide[..len], vectors.get(Vector::OutBias));
+        scale(&mut wide[..len], spec.residual_scale);
 
         if spec.has_cross_attention(layer) {
             let (memory, encoded) = memory.context("the decoder ran before the encoder")?;
@@ -263,6 +265,7 @@ impl Forward {
             let pattern = Pattern { mask: Mask::Prefix(encoded), bias: None, ..pattern };
             self.attention.run(workers, &memory, &pattern, 0, queries, out);
             products.project(out, &mut [(Dense::CrossOut, &mut wide[..len])])?;
+            scale(&mut wide[..len], spec.residual_scale);
         }
 
         let (from_attention, from_ffn) = (&wide[..len], &mut attended[..len]);
@@ -278,6 +281,7 @@ impl Forward {
         let routes = router.map(|_| self.routing.routes());
         products.feed_forward(&FfnInput { x: normed, residual: hidden, routes }, from_ffn)?;
         add_down_bias(math, from_ffn, vectors.get(Vector::DownBias), routes, width);
+        scale(from_ffn, spec.residual_scale);
         if spec.parallel {
             math.add(from_ffn, from_attention);
         }

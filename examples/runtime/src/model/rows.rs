@@ -107,6 +107,12 @@ impl Positioner<'_> {
     }
 }
 
+pub(super) fn scale(values: &mut [f32], factor: f32) {
+    if factor != 1.0 {
+        values.iter_mut().for_each(|value| *value *= factor);
+    }
+}
+
 pub(super) fn add_bias(math: Math, rows: &mut [f32], bias: Option<&[f32]>) {
     if let Some(bias) = bias {
         rows.chunks_exact_mut(bias.len()).for_each(|row| math.add(row, bias));

@@ -87,6 +87,7 @@ const FAMILIES: &[Family] = &[
         adjust: small_thinker,
         ..LLAMA
     },
+    Family { model_types: &["granitemoe"], adjust: granite, ..LLAMA },
     OPT,
     Family {
         model_types: &["falcon", "RefinedWeb", "RefinedWebModel"],
@@ -193,6 +194,14 @@ fn small_thinker(config: &Config, spec: &mut Spec) -> Result<()> {
         layer.rotary = rotary.as_ref().is_none_or(|layout| layout[index] != 0);
         layer.window = window.filter(|_| sliding.as_ref().is_some_and(|layout| layout[index] != 0));
     }
+    Ok(())
+}
+
+fn granite(config: &Config, spec: &mut Spec) -> Result<()> {
+    spec.embedding_scale = config.or("embedding_multiplier", 1.0)?;
+    spec.attention_scale = config.or("attention_multiplier", 1.0)?;
+    spec.residual_scale = config.or("residual_multiplier", 1.0)?;
+    spec.output_scale = config.or("logits_scaling", 1.0f32)?.recip();
     Ok(())
 }
 

@@ -46,12 +46,26 @@ pub struct Spec {
     pub ffn: Ffn,
     /// How layers with experts choose among them.
     pub router: Option<Router>,
+    /// Multiplies the embeddings.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub embedding_scale: f32,
+    /// Multiplies what attention and the FFN add to the residual stream.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub residual_scale: f32,
     /// Multiplies the logits.
     pub output_scale: f32,
     /// Present if the first layers are an encoder, which the rest attend to.
     pub encoder: Option<Encoder>,
     /// Every layer, the encoder's first.
     pub layers: Vec<Layer>,
+}
+
+fn one() -> f32 {
+    1.0
+}
+
+fn is_one(scale: &f32) -> bool {
+    *scale == 1.0
 }
 
 /// How positions are encoded.
@@ -246,6 +260,15 @@ impl Spec {
             );
         }
         ensure!((0.0..=1.0).contains(&self.epsilon), "a norm's epsilon cannot be {}", self.epsilon);
+        let scales = [
+            ("embeddings", self.embedding_scale),
+            ("attention's scores", self.attention_scale),
+            ("residual branches", self.residual_scale),
+            ("logits", self.output_scale),
+        ];
+        for (what, scale) in scales {
+            ensure!(scale.is_normal() && scale > 0.0, "{what} cannot be multiplied by {scale}");
+        }
         if let Activation::FatRelu(threshold) = self.ffn.activation {
             ensure!(threshold.is_finite(), "FATReLU's threshold cannot be {threshold}");
         }

@@ -43,7 +43,8 @@ pub(super) const LLAMA: Names = Names {
     cross_norm: "",
     cross_attention: [""; 4],
     ffn_norm: "post_attention_layernorm",
-    router: "mlp.gate|block_sparse_moe.gate|block_sparse_moe.primary_router",
+    router: "mlp.gate|block_sparse_moe.gate|block_sparse_moe.primary_router|\
+        block_sparse_moe.router.layer",
     ffn: "mlp.",
     expert: "mlp.experts.{}.|block_sparse_moe.experts.{}.",
     bank: ["gate_proj|w1|gate", "up_proj|w3|up", "down_proj|w2|down"],

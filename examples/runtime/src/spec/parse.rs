@@ -60,6 +60,8 @@ impl Spec {
             parallel: false,
             ffn: Ffn { activation, gated: family.gated, predict_from_residual: false },
             router: experts.map(|_| router),
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
             output_scale: 1.0,
             encoder: None,
             layers: vec![layer; limits::LAYERS.check(layers)?],

@@ -7,8 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::neurons::Subspace;
 use super::noise::{Rows, bytes_of};
-use super::shape::ROPE_BASE;
-use super::{GGUF_NAME, Synth, make_room};
+use super::{Family, GGUF_NAME, Synth, make_room, replay};
 use crate::checkpoint::TensorType;
 use crate::checkpoint::gguf::{Header, Metadata, TensorInfo, Value, Writer};
 use crate::spec::Dense;
@@ -17,7 +16,8 @@ use crate::{disk, progress};
 /// What a tensor holds.
 #[derive(Clone, Copy)]
 enum Part {
-    Norm,
+    /// Of this width.
+    Norm(usize),
     Dense(Option<usize>, Dense),
     Router(usize),
     Gate(usize),
@@ -65,12 +65,12 @@ impl Synth {
             (0..self.shape.experts).try_for_each(|expert| writer.write(rows(expert).bytes()))
         };
         match part {
-            Part::Gate(layer) => experts(&|expert| self.neurons(subspace, layer, expert).gate),
+            Part::Gate(layer) => experts(&|expert| self.gate(subspace, layer, expert)),
             Part::Up(layer) => experts(&|expert| self.up(layer, expert)),
             Part::Down(layer) => experts(&|expert| self.down(layer, expert, self.shape.neurons)),
             Part::Dense(layer, role) => writer.write(self.dense(layer, role).bytes()),
             Part::Router(layer) => writer.write(&floats(self.router(layer))),
-            Part::Norm => writer.write(&floats(vec![1.0; self.shape.width])),
+            Part::Norm(width) => writer.write(&floats(vec![1.0; width])),
         }
     }
 
@@ -81,7 +81,7 @@ impl Synth {
             let experts = routed.then_some(shape.experts);
             let bank = |sides: [usize; 2]| experts.into_iter().chain(sides).collect();
             let (shape, kind) = match part {
-                Part::Norm => (vec![shape.width], TensorType::F32),
+                Part::Norm(width) => (vec![width], TensorType::F32),
                 Part::Router(_) => (vec![shape.experts, shape.width], TensorType::F32),
                 Part::Dense(_, role) => (role.shape(&spec).to_vec(), TensorType::Q4_0),
                 Part::Down(_) => (bank([shape.width, shape.neurons]), TensorType::Q4_0),
@@ -94,12 +94,16 @@ impl Synth {
         for layer in 0..shape.layers {
             let mut add =
                 |name: &str, part| tensors.push(tensor(&format!("blk.{layer}.{name}"), part));
-            add("attn_norm", Part::Norm);
+            add("attn_norm", Part::Norm(shape.width));
             let names = ["attn_q", "attn_k", "attn_v", "attn_output"];
             for (name, &role) in names.into_iter().zip(Dense::of_layer(&spec, layer)) {
                 add(name, Part::Dense(Some(layer), role));
             }
-            add("ffn_norm", Part::Norm);
+            if shape.family == Family::Qwen3 {
+                add("attn_q_norm", Part::Norm(spec.heads.dim));
+                add("attn_k_norm", Part::Norm(spec.heads.dim));
+            }
+            add("ffn_norm", Part::Norm(shape.width));
             if routed {
                 add("ffn_gate_inp", Part::Router(layer));
             }
@@ -108,7 +112,7 @@ impl Synth {
             add(&format!("ffn_up{suffix}"), Part::Up(layer));
             add(&format!("ffn_down{suffix}"), Part::Down(layer));
         }
-        tensors.push(tensor("output_norm", Part::Norm));
+        tensors.push(tensor("output_norm", Part::Norm(shape.width)));
         tensors.push(tensor("output", Part::Dense(None, Dense::Output)));
         tensors
     }
@@ -119,27 +123,42 @@ impl Synth {
         let text = |text: &str| Value::Text(text.to_owned());
         let int = |value: usize| Value::Int(value as i64);
         let mut entries = vec![
-            ("general.architecture", text("llama")),
-            ("general.name", text(GGUF_NAME)),
-            ("general.file_type", int(MOSTLY_Q4_0)),
-            ("llama.vocab_size", int(shape.vocabulary)),
-            ("llama.context_length", int(spec.context)),
-            ("llama.embedding_length", int(shape.width)),
-            ("llama.feed_forward_length", int(shape.neurons)),
-            ("llama.block_count", int(shape.layers)),
-            ("llama.attention.head_count", int(spec.heads.query)),
-            ("llama.attention.head_count_kv", int(spec.heads.kv)),
-            ("llama.attention.layer_norm_rms_epsilon", Value::Float(spec.epsilon)),
-            ("llama.rope.dimension_count", int(spec.heads.dim)),
-            ("llama.rope.freq_base", Value::Float(ROPE_BASE)),
-            ("tokenizer.ggml.model", text("no_vocab")),
+            ("vocab_size", int(shape.vocabulary)),
+            ("context_length", int(spec.context)),
+            ("embedding_length", int(shape.width)),
+            ("feed_forward_length", int(shape.neurons)),
+            ("block_count", int(shape.layers)),
+            ("attention.head_count", int(spec.heads.query)),
+            ("attention.head_count_kv", int(spec.heads.kv)),
+            ("attention.layer_norm_rms_epsilon", Value::Float(spec.epsilon)),
+            ("rope.dimension_count", int(spec.heads.dim)),
+            ("rope.freq_base", Value::Float(shape.rope_base())),
         ];
         if shape.experts > 1 {
-            entries.push(("llama.expert_count", int(shape.experts)));
-            entries.push(("llama.expert_used_count", int(shape.chosen())));
+            entries.push(("expert_count", int(shape.experts)));
+            entries.push(("expert_used_count", int(shape.chosen())));
         }
+        let architecture = match shape.family {
+            Family::Mistral => "llama",
+            Family::Qwen3 => {
+                entries.push(("expert_feed_forward_length", int(shape.neurons)));
+                entries.push(("attention.key_length", int(spec.heads.dim)));
+                entries.push(("attention.value_length", int(spec.heads.dim)));
+                "qwen3moe"
+            }
+        };
+
         let mut metadata = Metadata::default();
-        entries.into_iter().for_each(|(key, value)| metadata.set(key, value));
+        match self.replay {
+            Some(_) => metadata = replay::tokenizer(shape.vocabulary),
+            None => metadata.set("tokenizer.ggml.model", text("no_vocab")),
+        }
+        metadata.set("general.architecture", text(architecture));
+        metadata.set("general.name", text(GGUF_NAME));
+        metadata.set("general.file_type", int(MOSTLY_Q4_0));
+        for (key, value) in entries {
+            metadata.set(format!("{architecture}.{key}"), value);
+        }
         metadata
     }
 }

@@ -1,10 +1,12 @@
-//! Synthetic models of the paper's sizes, for measuring speed. Their weights are random, and their
+//! Synthetic models of real models' sizes, for measuring speed. Their weights are random, and their
 //! sparsity is real arithmetic; `docs/benchmarking.md` gives the construction.
 
 mod gguf;
 mod neurons;
 mod noise;
 mod pack;
+mod replay;
+mod routes;
 mod shape;
 #[cfg(test)]
 mod tests;
@@ -15,6 +17,9 @@ use anyhow::Result;
 use neurons::{Neurons, Subspace};
 use noise::{Noise, Rows, normal};
 use pi2_kernels::BLOCK;
+use replay::Replay;
+pub use routes::Routes;
+use shape::Family;
 pub use shape::Shape;
 use twox_hash::XxHash3_64;
 
@@ -38,13 +43,21 @@ pub struct Synth {
     shape: Shape,
     seed: u64,
     noise: Noise,
+    replay: Option<Replay>,
 }
 
 impl Synth {
     /// The model of `shape` and `seed`.
     pub fn new(shape: Shape, seed: u64) -> Result<Self> {
         shape.validate()?;
-        Ok(Self { shape, seed, noise: Noise::new(&mut Random::new(seed)) })
+        Ok(Self { shape, seed, noise: Noise::new(&mut Random::new(seed)), replay: None })
+    }
+
+    /// Gives it a tokenizer, and makes its greedy text follow `routes`. Its experts are SiLU.
+    pub fn replaying(self, routes: Routes) -> Result<Self> {
+        let shape = Shape { chosen: routes.chosen(), silu: true, ..self.shape };
+        let replay = Replay::new(routes, &shape, &mut self.random("signs"))?;
+        Ok(Self { shape, replay: Some(replay), ..self })
     }
 
     fn random(&self, part: impl std::fmt::Debug) -> Random {
@@ -64,16 +77,28 @@ impl Synth {
     }
 
     fn dense(&self, layer: Option<usize>, role: Dense) -> Rows {
+        let shape = role.shape(&self.shape.spec());
         let gain = match role {
-            Dense::Embedding => return self.embeddings(role, self.shape.vocabulary),
+            Dense::Embedding if self.replay.is_none() => return self.embeddings(role, shape[0]),
+            Dense::Embedding => (self.shape.width as f32).sqrt(),
             Dense::Value | Dense::Out => QUIET,
             _ => 1.0,
         };
-        self.rows((layer, role), role.shape(&self.shape.spec()), gain)
+        let mut rows = self.rows((layer, role), shape, gain);
+        match (&self.replay, role) {
+            (Some(replay), Dense::Embedding) => replay.set_embeddings(&mut rows),
+            (Some(replay), Dense::Output) => replay.set_output(&mut rows),
+            _ => {}
+        }
+        rows
     }
 
-    /// Orthonormal rows that ignore the constant block, so that experts are chosen evenly.
+    /// Unless routes are replayed, orthonormal rows that ignore the constant block, so that experts
+    /// are chosen evenly.
     fn router(&self, layer: usize) -> Vec<f32> {
+        if let Some(replay) = &self.replay {
+            return replay.router(layer, self.shape.experts);
+        }
         let (width, mut random) = (self.shape.width, self.random((layer, "router")));
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
         let mut rows: Vec<f32> = Vec::new();
@@ -96,6 +121,13 @@ impl Synth {
 
     fn neurons(&self, subspace: &Subspace, layer: usize, expert: usize) -> Neurons {
         subspace.draw(&mut self.random((layer, expert, "gate")))
+    }
+
+    fn gate(&self, subspace: &Subspace, layer: usize, expert: usize) -> Rows {
+        match self.replay {
+            Some(_) => self.rows((layer, expert), [self.shape.neurons, self.shape.width], 1.0),
+            None => self.neurons(subspace, layer, expert).gate,
+        }
     }
 
     fn up(&self, layer: usize, expert: usize) -> Rows {

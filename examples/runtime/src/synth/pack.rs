@@ -7,8 +7,9 @@ use pi2_kernels::{BundleFormat, Encoding, RowFormat};
 use pi2_sched::{Bank, Predictor, Quality};
 
 use super::neurons::{Subspace, THRESHOLD, observe};
-use super::noise::bytes_of;
-use super::{NOTE, Shape, Synth, make_room};
+use super::noise::{Rows, bytes_of};
+use super::{Family, NOTE, Shape, Synth, make_room, replay};
+use crate::checkpoint::gguf::text_files;
 use crate::convert::REVISION;
 use crate::pack::{ModelWriter, Owner, Quantized};
 use crate::progress;
@@ -22,8 +23,12 @@ impl Synth {
     pub fn write_pack(&self, path: &Path) -> Result<()> {
         let (shape, spec) = (&self.shape, self.shape.spec());
         make_room(path, most_bytes(shape))?;
-        let mut writer =
-            ModelWriter::create(path, self.random((REVISION, shape)).bits(), spec.clone())?;
+        let routes = self.replay.as_ref().map(|replay| &replay.routes);
+        let id = self.random((REVISION, shape, routes)).bits();
+        let mut writer = ModelWriter::create(path, id, spec.clone())?;
+        if routes.is_some() {
+            writer.text(&text_files(&replay::tokenizer(shape.vocabulary))?)?;
+        }
         writer.note(NOTE, "random weights, which measure speed and say nothing about quality");
         writer.note("seed", self.seed);
         let bar = progress::bar("writing", shape.banks());
@@ -35,6 +40,10 @@ impl Synth {
         writer.vectors(Owner::Stack(Stack::Decoder), &self.norms(&[Vector::FinalNorm]))?;
         for layer in 0..shape.layers {
             let mut vectors = self.norms(&[Vector::AttentionNorm, Vector::FfnNorm]);
+            if shape.family == Family::Qwen3 {
+                vectors.set(Vector::QueryNorm, vec![1.0; spec.heads.dim]);
+                vectors.set(Vector::KeyNorm, vec![1.0; spec.heads.dim]);
+            }
             if shape.experts > 1 {
                 vectors.set(Vector::Router, self.router(layer));
             }
@@ -57,27 +66,34 @@ impl Synth {
         vectors
     }
 
-    fn bank(&self, subspace: &Subspace, layer: usize, expert: usize) -> Result<Bank> {
-        let (shape, neurons) = (&self.shape, self.neurons(subspace, layer, expert));
-        let row = RowFormat::new(Encoding::Q4, shape.width)?;
+    /// A bank with the rows of `gate`, and no predictor.
+    fn weights(&self, gate: &Rows, layer: usize, expert: usize) -> Result<Bank> {
+        let (shape, row) = (&self.shape, RowFormat::new(Encoding::Q4, self.shape.width)?);
         let format = BundleFormat::new(row, shape.spec().ffn.activation.into());
-        let gate = neurons.gate.import()?;
         let (up, down) = (self.up(layer, expert), self.down(layer, expert, shape.width));
         let mut bundles = vec![0; shape.neurons * format.bytes()];
-        let rows = bundles.chunks_mut(format.bytes()).zip(gate.bytes.chunks(row.bytes()));
-        for (neuron, (bundle, gate)) in rows.enumerate() {
+        for (neuron, bundle) in bundles.chunks_mut(format.bytes()).enumerate() {
             let parts = format.split_mut(bundle)?;
-            parts.gate.copy_from_slice(gate);
-            row.import_gguf(up.row(neuron).as_flattened(), parts.up)?;
-            row.import_gguf(down.row(neuron).as_flattened(), parts.down)?;
+            for (rows, part) in [(gate, parts.gate), (&up, parts.up), (&down, parts.down)] {
+                row.import_gguf(rows.row(neuron).as_flattened(), part)?;
+            }
         }
-
         let mut bank = Bank::from_bundles(format, bundles)?;
         bank.set_usage(shape.chosen() as f32 / shape.experts as f32);
-        if shape.silu {
-            bank.set_profile(vec![1.0; shape.neurons])?;
+        Ok(bank)
+    }
+
+    fn bank(&self, subspace: &Subspace, layer: usize, expert: usize) -> Result<Bank> {
+        if self.replay.is_some() {
+            return self.weights(&self.gate(subspace, layer, expert), layer, expert);
+        }
+        let neurons = self.neurons(subspace, layer, expert);
+        let mut bank = self.weights(&neurons.gate, layer, expert)?;
+        if self.shape.silu {
+            bank.set_profile(vec![1.0; self.shape.neurons])?;
             return Ok(bank);
         }
+        let gate = neurons.gate.import()?;
         let (projection, scores) = (neurons.projection.import()?, neurons.scores.import()?);
         let predictor = Predictor::new(scores.matrix()?, THRESHOLD);
         bank.set_predictor(predictor.rectified_projection(projection.matrix()?)?)?;

@@ -5,23 +5,34 @@ use pi2_kernels::BLOCK;
 
 use crate::spec::{Activation, Ffn, Heads, Layer, Norm, Positions, Router, Spec, Weighting};
 
-pub(super) const ROPE_BASE: f32 = 10_000.0;
+/// Whose attention a model has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// Heads share out the width, four to a key-value head.
+    Mistral,
+    /// Heads are 128 wide and have norms, eight to a key-value head.
+    Qwen3,
+}
 
-/// The sizes of a model like Mistral or, with experts, Mixtral.
+/// The sizes of a model.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
+    /// Its kind of attention.
+    pub family: Family,
     /// Width of the residual stream.
     pub width: usize,
     /// Neurons in each bank.
     pub neurons: usize,
     /// Layers.
     pub layers: usize,
-    /// Attention heads, four to a key-value head.
+    /// Attention heads.
     pub heads: usize,
     /// Rows of the embedding.
     pub vocabulary: usize,
-    /// Banks in each layer, of which a token uses two if there are several.
+    /// Banks in each layer.
     pub experts: usize,
+    /// How many of them a token uses, if there are so many.
+    pub chosen: usize,
     /// The rank of the predictors.
     pub rank: usize,
     /// Whether the gate is SiLU with every neuron computed, and not ReLU with a predictor.
@@ -31,18 +42,33 @@ pub struct Shape {
 impl Shape {
     /// The paper's 7B model.
     pub const SEVEN_B: Self = Self {
+        family: Family::Mistral,
         width: 4096,
         neurons: 14336,
         layers: 32,
         heads: 32,
         vocabulary: 32000,
         experts: 1,
+        chosen: 2,
         rank: 1024,
         silu: false,
     };
     /// The paper's 47B model.
     pub const FORTY_SEVEN_B: Self = Self { experts: 8, ..Self::SEVEN_B };
-    /// The same proportions in a few tens of megabytes.
+    /// Qwen3-30B-A3B, with the six experts for a token that its public routes have.
+    pub const THIRTY_B: Self = Self {
+        family: Family::Qwen3,
+        width: 2048,
+        neurons: 768,
+        layers: 48,
+        heads: 32,
+        vocabulary: 151_936,
+        experts: 128,
+        chosen: 6,
+        rank: 2 * BLOCK,
+        silu: true,
+    };
+    /// The 7B's proportions in a few tens of megabytes.
     pub const SMALL: Self = Self {
         width: 1024,
         neurons: 3584,
@@ -55,7 +81,7 @@ impl Shape {
 
     pub(super) fn validate(&self) -> Result<()> {
         ensure!((1..=1024).contains(&self.layers), "there must be 1 to 1024 layers");
-        ensure!((1..=64).contains(&self.experts), "there must be 1 to 64 experts");
+        ensure!((1..=128).contains(&self.experts), "there must be 1 to 128 experts");
         for (what, size) in [("width", self.width), ("FFN", self.neurons), ("rank", self.rank)] {
             let fits = size > BLOCK && size.is_multiple_of(BLOCK);
             ensure!(fits, "the {what} must be a multiple of {BLOCK}, and more than {BLOCK}");
@@ -68,26 +94,34 @@ impl Shape {
 
     /// How many banks of a layer a token uses.
     pub(super) fn chosen(&self) -> usize {
-        self.experts.min(2)
+        self.experts.min(self.chosen)
+    }
+
+    pub(super) fn rope_base(&self) -> f32 {
+        if self.family == Family::Qwen3 { 1e6 } else { 1e4 }
     }
 
     pub(super) fn spec(&self) -> Spec {
-        let (dim, routed) = (self.width / self.heads, self.experts > 1);
-        let frequency = |pair: usize| libm::powf(ROPE_BASE, -2.0 * pair as f32 / dim as f32);
+        let (dim, group, epsilon) = match self.family {
+            Family::Mistral => (self.width / self.heads, 4, 1e-5),
+            Family::Qwen3 => (128, 8, 1e-6),
+        };
+        let routed = self.experts > 1;
+        let frequency = |pair: usize| libm::powf(self.rope_base(), -2.0 * pair as f32 / dim as f32);
         let experts = routed.then_some(self.experts);
         Spec {
             family: super::NOTE.to_owned(),
             vocabulary: self.vocabulary,
             width: self.width,
             context: 32768,
-            heads: Heads { query: self.heads, kv: self.heads / 4, dim },
+            heads: Heads { query: self.heads, kv: self.heads / group, dim },
             attention_scale: (dim as f32).sqrt().recip(),
             positions: Positions::Rotary {
                 frequencies: (0..dim / 2).map(frequency).collect(),
                 gain: 1.0,
             },
             norm: Norm::Rms,
-            epsilon: 1e-5,
+            epsilon,
             parallel: false,
             ffn: Ffn {
                 activation: if self.silu { Activation::Silu } else { Activation::Relu },
@@ -99,6 +133,8 @@ impl Shape {
                 weighting: Weighting::SoftmaxOfChosen,
                 before_attention: false,
             }),
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
             output_scale: 1.0,
             encoder: None,
             layers: vec![
@@ -110,8 +146,9 @@ impl Shape {
 
     /// The weights outside the FFNs, without norms and routers.
     pub(super) fn dense_weights(&self) -> u64 {
-        let width = self.width as u64;
-        2 * self.vocabulary as u64 * width + self.layers as u64 * width * width * 5 / 2
+        let heads = self.spec().heads;
+        let rows = self.vocabulary + self.layers * (heads.width() + heads.kv_width());
+        2 * rows as u64 * self.width as u64
     }
 
     pub(super) fn banks(&self) -> u64 {

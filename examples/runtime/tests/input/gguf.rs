@@ -11,13 +11,14 @@ use tempfile::NamedTempFile;
 
 use crate::{assert_fails, copy_of, fixture};
 
-const FAMILIES: [&str; 10] = [
+const FAMILIES: [&str; 11] = [
     "llama",
     "mixtral",
     "qwen2",
     "qwen3",
     "qwen3_moe",
     "smallthinker",
+    "granite_moe",
     "falcon_7b",
     "falcon_40b",
     "t5",

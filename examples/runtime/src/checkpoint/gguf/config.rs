@@ -34,6 +34,7 @@ const ARCHITECTURES: &[Architecture] = &[
         names: &[names::LLAMA, names::SMALL_THINKER],
         adjust: small_thinker,
     },
+    Architecture { name: "granitemoe", names: &[names::LLAMA, names::GRANITE], adjust: granite },
     Architecture { name: "falcon", names: &[names::FALCON], adjust: falcon },
     Architecture { name: "opt", names: &[names::OPT], adjust: opt },
     Architecture { name: "t5", names: &[names::T5], adjust: t5 },
@@ -203,6 +204,25 @@ fn small_thinker(keys: &mut Keys, model: &mut Model) -> Result<()> {
         model.config["sliding_window_size"] = window.into();
         model.config["sliding_window_layout"] = layout.clone();
         model.config["rope_layout"] = layout;
+    }
+    rope(keys, model)
+}
+
+fn granite(keys: &mut Keys, model: &mut Model) -> Result<()> {
+    model.rope_pairs = true;
+    keys.only("expert_shared_feed_forward_length", Value::Int(0))?;
+    // Granite's files turn RoPE off with this.
+    keys.only("rope.scaling.finetuned", Value::Bool(true))?;
+    let scales = [
+        ("embedding_scale", "embedding_multiplier", 1.0),
+        ("attention.scale", "attention_multiplier", (model.head_dim as f64).sqrt().recip()),
+        ("residual_scale", "residual_multiplier", 1.0),
+        ("logit_scale", "logits_scaling", 1.0),
+    ];
+    for (key, name, usual) in scales {
+        // Zero is the same as absent.
+        model.config[name] =
+            keys.take(key, number)?.filter(|&it| it != 0.0).unwrap_or(usual).into();
     }
     rope(keys, model)
 }

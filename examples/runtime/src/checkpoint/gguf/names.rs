@@ -5,10 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 use super::config::Model;
-use crate::checkpoint::tensor::{RowOrder, Tensor};
-
-/// Ten times the tensors of Qwen3's largest mixture, once its experts are unstacked.
-const MAX_TENSORS: usize = 400_000;
+use crate::checkpoint::tensor::{MAX_TENSORS, RowOrder, Tensor};
 
 /// Pairs of module names, without `.weight` or `.bias`. Each `#` is a number: a layer's, then an
 /// expert's. The first pair that matches is used.
@@ -53,6 +50,13 @@ pub(super) const SMALL_THINKER: Names = &[
     ("blk.#.ffn_gate.#", "model.layers.#.block_sparse_moe.experts.#.gate"),
     ("blk.#.ffn_up.#", "model.layers.#.block_sparse_moe.experts.#.up"),
     ("blk.#.ffn_down.#", "model.layers.#.block_sparse_moe.experts.#.down"),
+];
+
+pub(super) const GRANITE: Names = &[
+    ("blk.#.ffn_gate_inp", "model.layers.#.block_sparse_moe.router.layer"),
+    ("blk.#.ffn_gate.#", "model.layers.#.block_sparse_moe.experts.#.gate_proj"),
+    ("blk.#.ffn_up.#", "model.layers.#.block_sparse_moe.experts.#.up_proj"),
+    ("blk.#.ffn_down.#", "model.layers.#.block_sparse_moe.experts.#.down_proj"),
 ];
 
 pub(super) const FALCON: Names = &[
