@@ -6,7 +6,7 @@ use crate::entry::{Entry, Status};
 use crate::policy::{clamp, clamp_uses};
 use crate::state::State;
 use crate::sync::Relaxed;
-use crate::{Error, Pinned, Policy, Shape, Ticket};
+use crate::{Error, Pinned, Shape, Ticket};
 
 /// The answer to [`Segment::lookup`] or [`Segment::claim`].
 #[derive(Debug)]
@@ -53,13 +53,13 @@ impl<'m> Segment<'m> {
     /// Counts a use of `key`, and pins its value or offers a slot for it.
     ///
     /// A miss takes the lowest free slot. If there is none, it evicts an idle key that the
-    /// [`Policy`] values less than `key`.
+    /// [`Policy`](crate::Policy) values less than `key`.
     ///
     /// Lookups are also the policy's clock, so there is nothing to tick: look a key up once for
     /// each use, and poll with [`get`](Self::get).
     #[inline]
     pub fn lookup(&self, key: u32) -> Lookup<'m> {
-        if self.state.shape.policy() == Policy::Recent {
+        if self.state.recent.is_some() {
             return self.touch_and_claim(key);
         }
         let Some(pair) = self.state.pair(key) else { return Lookup::Full };
@@ -77,7 +77,7 @@ impl<'m> Segment<'m> {
     }
 
     fn frequent_miss(&self, key: u32, entry: &Entry, heat: u32) -> Lookup<'m> {
-        self.miss(key, entry, || self.state.frequent_victim(key, heat))
+        self.pin_or_offer(key, entry, || self.state.frequent_victim(key, heat))
     }
 
     /// Counts `uses` of `key` and advances the policy's time, without pinning or evicting.
@@ -88,9 +88,9 @@ impl<'m> Segment<'m> {
     pub fn touch(&self, key: u32, uses: f32) {
         let state = self.state;
         if key < state.shape.keys() {
-            match state.shape.policy() {
-                Policy::Frequent => state.frequent.touch(key, clamp_uses(uses)),
-                Policy::Recent => state.recent.touch(key, clamp_uses(uses)),
+            match state.recent {
+                None => state.frequent.touch(key, clamp_uses(uses)),
+                Some(recent) => recent.touch(key, clamp_uses(uses)),
             }
         }
     }
@@ -102,15 +102,19 @@ impl<'m> Segment<'m> {
         let Some(entry) = state.entry(key).filter(|_| key < state.shape.keys()) else {
             return Lookup::Full;
         };
-        // On a hit this comes to no more than the pin.
-        self.miss(key, entry, || match state.shape.policy() {
-            Policy::Frequent => state.frequent_victim(key, state.frequent.expected(key, uses)),
-            Policy::Recent => state.recent_victim(key, uses),
+        if let Some(recent) = state.recent {
+            recent.claim(key, uses);
+        }
+        self.pin_or_offer(key, entry, || match state.recent {
+            None => state.frequent_victim(key, state.frequent.expected(key, uses)),
+            Some(recent) => {
+                recent.victim(key, uses, state.idle(recent.sample(key, self.capacity())))
+            }
         })
     }
 
-    /// Offers a slot if `key` has none: a free one, or that of the key which `victim` names.
-    fn miss(
+    /// Pins `key`, or if it has no slot offers a free one, or that of the key which `victim` names.
+    fn pin_or_offer(
         &self,
         key: u32,
         entry: &Entry,
@@ -176,9 +180,9 @@ impl<'m> Segment<'m> {
     /// between 0 and 1, NaN counts as 0, and a key out of range is ignored.
     pub fn seed(&self, key: u32, share: f32) {
         if key < self.state.shape.keys() {
-            match self.state.shape.policy() {
-                Policy::Frequent => self.state.frequent.seed(key, share),
-                Policy::Recent => self.state.recent.seed(key, clamp(share, 1.0)),
+            match self.state.recent {
+                None => self.state.frequent.seed(key, share),
+                Some(recent) => recent.seed(key, clamp(share, 1.0)),
             }
         }
     }

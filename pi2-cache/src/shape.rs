@@ -2,7 +2,7 @@
 
 use crate::arena::assert_unpadded;
 use crate::free::FreeSet;
-use crate::policy::History;
+use crate::policy::{Clock, History};
 use crate::state::{Pair, State};
 use crate::sync::AtomicU32;
 use crate::{Error, Policy};
@@ -81,7 +81,7 @@ impl Shape {
     }
 
     /// The bytes of metadata needed, at any alignment: 6 for each key, a little over 4 for each
-    /// slot, and a few hundred more. [`Policy::Recent`] adds 8 for each key.
+    /// slot, and a few hundred more. [`Policy::Recent`] adds 32 for each key, and 524.
     pub const fn metadata_bytes(&self) -> usize {
         // `with_policy` can pass a small address space, and then no buffer is long enough.
         let bytes = self.wide_metadata_bytes();
@@ -93,16 +93,8 @@ impl Shape {
         self.slots as usize * self.slot_bytes
     }
 
-    #[inline]
     pub(crate) const fn policy(&self) -> Policy {
         self.policy
-    }
-
-    pub(crate) const fn histories(&self) -> u32 {
-        match self.policy {
-            Policy::Frequent => 0,
-            Policy::Recent => self.keys,
-        }
     }
 
     pub(crate) const fn pairs(&self) -> u32 {
@@ -114,9 +106,17 @@ impl Shape {
         let header = align_of::<State>() - 1 + size_of::<State>();
         // The owners, the free set and the policy's hand.
         let words = self.slots + FreeSet::words(self.slots) + 1;
+        #[cfg(loom)]
+        let header = header + self.slots as usize * size_of::<crate::sync::Shadow>();
+        let recent = match self.policy {
+            Policy::Frequent => 0,
+            Policy::Recent => {
+                self.keys as u64 * size_of::<History>() as u64 + size_of::<Clock>() as u64
+            }
+        };
         header as u64
             + self.pairs() as u64 * size_of::<Pair>() as u64
-            + self.histories() as u64 * size_of::<History>() as u64
+            + recent
             + words as u64 * size_of::<AtomicU32>() as u64
     }
 }

@@ -10,7 +10,7 @@ use core::ptr::{self, NonNull};
 use crate::arena::{Arena, assert_unpadded};
 use crate::entry::{Entry, Status};
 use crate::free::FreeSet;
-use crate::policy::{Frequent, History, Recent};
+use crate::policy::{Clock, Frequent, History, Recent};
 use crate::sync::{AtomicU32, Relaxed};
 use crate::{Error, Policy, Shape};
 
@@ -43,13 +43,15 @@ pub(crate) struct State<'m> {
     /// The key that each slot was last handed to. That key's entry says whether it is still there.
     pub(crate) owners: &'m [AtomicU32],
     pub(crate) free: FreeSet<'m>,
-    /// Only the shape's policy is used.
     pub(crate) frequent: Frequent<'m>,
-    pub(crate) recent: Recent<'m>,
+    /// The policy, if the shape asks for it in place of `frequent`.
+    pub(crate) recent: Option<Recent<'m>>,
+    #[cfg(loom)]
+    shadows: &'m [crate::sync::Shadow],
 }
 
 assert_unpadded!(Pair: [u32; 2], u32);
-assert_unpadded!(State: Shape, Data, &[Pair], u32, u32, &[u32], FreeSet, Frequent, Recent);
+assert_unpadded!(State: Shape, Data, &[Pair], u32, u32, &[u32], FreeSet, Frequent, Option<Recent>);
 
 /// The start of the data buffer, which the state borrows exclusively for `'m`.
 struct Data(NonNull<u8>);
@@ -76,11 +78,19 @@ impl<'m> State<'m> {
 
     fn lay_out(shape: Shape, mut arena: Arena<'m>, data: &'m mut [u8]) -> Option<&'m Self> {
         let header = arena.uninit::<Self>(1)?.first_mut()?;
+        #[cfg(loom)]
+        let shadows = arena.filled(shape.slots(), |_| Default::default())?;
         let pairs = arena.filled(shape.pairs(), |pair| Pair {
             entries: [Entry::absent(), Entry::absent()],
             policy: AtomicU32::new(Frequent::initial_word(pair)),
         })?;
-        let histories = arena.filled(shape.histories(), |_| History::new())?;
+        let recent = match shape.policy() {
+            Policy::Frequent => None,
+            Policy::Recent => Some(Recent {
+                keys: arena.filled(shape.keys(), |_| History::new())?,
+                clock: arena.filled(1, |_| Clock::new())?.first()?,
+            }),
+        };
         let owners = arena.filled(shape.slots(), |_| AtomicU32::new(0))?;
         let free = arena.filled(FreeSet::words(shape.slots()), |_| AtomicU32::new(0))?;
         // The policy writes this often, so it goes last, away from the header that lookups read.
@@ -94,7 +104,9 @@ impl<'m> State<'m> {
             owners,
             free: FreeSet::full(shape.slots(), free),
             frequent: Frequent::new(pairs, hand),
-            recent: Recent::new(histories, hand),
+            recent,
+            #[cfg(loom)]
+            shadows,
         }))
     }
 
@@ -147,10 +159,7 @@ impl<'m> State<'m> {
 
     /// The policy's estimate of the share of steps that use `key`, which must be in range.
     pub(crate) fn heat(&self, key: u32) -> f32 {
-        match self.shape.policy() {
-            Policy::Frequent => self.frequent.share(key),
-            Policy::Recent => self.recent.heat(key),
-        }
+        self.recent.map_or_else(|| self.frequent.share(key), |recent| recent.heat(key))
     }
 
     /// The coldest idle key in a sample, and its slot, if `key` is worth more at `heat`.
@@ -162,14 +171,6 @@ impl<'m> State<'m> {
         let heats = idle.map(|victim| (self.frequent.heat(victim.0), victim));
         let (coldest, victim) = heats.min_by_key(|&(heat, _)| heat)?;
         Frequent::admits(heat, coldest).then_some(victim)
-    }
-
-    /// The idle key that is worth least, and its slot, if `key` is worth more after `uses`.
-    pub(crate) fn recent_victim(&self, key: u32, uses: f32) -> Option<(u32, u32)> {
-        let heats =
-            self.idle(0..self.capacity()).map(|victim| (self.recent.heat(victim.0), victim));
-        let (coldest, victim) = heats.min_by(|a, b| a.0.total_cmp(&b.0))?;
-        (self.recent.expected(key, uses) > coldest).then_some(victim)
     }
 
     /// Takes `slot` from `key`, if the key is there and idle and the slot is not retired.
@@ -214,12 +215,16 @@ impl<'m> State<'m> {
     /// The bytes of a slot, which its owner or the holder of a pin may read.
     #[inline]
     pub(crate) fn bytes(&self, slot: u32) -> *const [u8] {
+        #[cfg(loom)]
+        self.shadows[slot as usize].0.with(|_| ());
         self.pointer(slot..slot + 1)
     }
 
     /// The bytes of a run of slots, which only their owner may write.
     #[inline]
     pub(crate) fn bytes_mut(&self, slots: Range<u32>) -> *mut [u8] {
+        #[cfg(loom)]
+        slots.clone().for_each(|slot| self.shadows[slot as usize].0.with_mut(|_| ()));
         self.pointer(slots)
     }
 

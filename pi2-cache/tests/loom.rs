@@ -6,33 +6,23 @@
 
 use std::rc::Rc;
 
-use loom::cell::UnsafeCell;
 use loom::thread;
 use pi2_cache::{Lookup, Pinned, Segment, Shape, Ticket};
 
 const KEYS: u32 = 40;
-const RUBBISH: u32 = u32::MAX;
+const RUBBISH: u8 = u8::MAX;
 
-/// loom cannot see plain memory, so each slot's contents live in a cell that it can.
 struct World {
     cache: Segment<'static>,
-    contents: Vec<UnsafeCell<u32>>,
 }
 
 impl World {
-    fn write(&self, slot: u32, value: u32) {
-        // SAFETY: loom runs one thread at a time, and fails the test if this access is unordered.
-        self.contents[slot as usize].with_mut(|cell| unsafe { *cell = value });
-    }
-
     fn check(&self, value: &Pinned) {
-        // SAFETY: as in `write`.
-        let stored = self.contents[value.slot() as usize].with(|cell| unsafe { *cell });
-        assert_eq!(stored, value.key());
+        assert_eq!(**value, [value.key() as u8]);
     }
 
-    fn fill(&self, ticket: Ticket) {
-        self.write(ticket.slot(), ticket.key());
+    fn fill(&self, mut ticket: Ticket) {
+        ticket[0] = ticket.key() as u8;
         self.check(&ticket.publish());
     }
 
@@ -52,9 +42,9 @@ impl World {
     /// Discards the freed slots. Returns how many there were, and how many are yet to retire.
     fn reclaim(&self) -> (usize, u32) {
         let mut freed = 0;
-        let waiting = self.cache.reclaim(|range, _| {
+        let waiting = self.cache.reclaim(|range, bytes| {
             freed += range.len();
-            range.for_each(|slot| self.write(slot as u32, RUBBISH));
+            bytes.fill(RUBBISH);
         });
         (freed, waiting)
     }
@@ -72,10 +62,15 @@ impl World {
 
 /// Checks `test` on a segment of one-byte slots that holds the keys `0..cached`.
 fn model(slots: u32, cached: u32, test: fn(&Rc<World>)) {
+    // Unbounded takes minutes.
+    model_up_to(4, slots, cached, test);
+}
+
+fn model_up_to(preemptions: usize, slots: u32, cached: u32, test: fn(&Rc<World>)) {
     let mut builder = loom::model::Builder::new();
     builder.max_branches = 10_000;
-    // Unbounded takes minutes. LOOM_MAX_PREEMPTIONS overrides this.
-    builder.preemption_bound.get_or_insert(4);
+    // LOOM_MAX_PREEMPTIONS overrides this.
+    builder.preemption_bound.get_or_insert(preemptions);
     builder.check(move || {
         let shape = Shape::new(KEYS, slots, 1).unwrap();
         let mut memory = vec![0_u8; shape.metadata_bytes() + shape.data_bytes()];
@@ -84,8 +79,7 @@ fn model(slots: u32, cached: u32, test: fn(&Rc<World>)) {
         let bytes: &'static mut [u8] = unsafe { &mut *std::ptr::from_mut(&mut memory[..]) };
         let (metadata, data) = bytes.split_at_mut(shape.metadata_bytes());
         let cache = Segment::new(shape, metadata, data).unwrap();
-        let contents = (0..slots).map(|_| UnsafeCell::new(RUBBISH)).collect();
-        let world = Rc::new(World { cache, contents });
+        let world = Rc::new(World { cache });
         (0..cached).for_each(|key| world.fill(cache.reserve(key).unwrap()));
         test(&world);
         world.assert_no_slot_is_lost();
@@ -130,9 +124,9 @@ fn two_misses_on_one_key() {
 fn a_failed_fill() {
     // The other thread wants the same key, or just the slot.
     fn against<const KEY: u32>(world: &Rc<World>) {
-        let Lookup::Fill(ticket) = world.cache.lookup(0) else { panic!("the slot is free") };
-        let fail = move |world: &World| {
-            world.write(ticket.slot(), RUBBISH);
+        let Lookup::Fill(mut ticket) = world.cache.lookup(0) else { panic!("the slot is free") };
+        let fail = move |_: &World| {
+            ticket.fill(RUBBISH);
             drop(ticket);
         };
         let ((), filled) = race(world, fail, |world| world.fetch(KEY));
@@ -156,6 +150,43 @@ fn shrinking_under_a_reader_or_a_filler() {
             assert!(world.cache.is_empty());
         });
     }
+}
+
+/// Shrinks two slots to one, whose key 0 is colder than key 1 in the other, and discards the rest.
+fn keep_the_hotter(world: &World) {
+    world.cache.shrink(1).unwrap();
+    world.reclaim();
+}
+
+#[test]
+fn a_move_against_a_reader() {
+    // Of the value that is overwritten, and of the one that moves.
+    fn against<const KEY: u32>(world: &Rc<World>) {
+        world.cache.seed(1, 1.0);
+        let read = |world: &World| world.cache.get(KEY).map(|value| world.check(&value));
+        let (seen, ()) = race(world, read, keep_the_hotter);
+        assert!(seen.is_some() || world.cache.contains(1), "only a pin prevents the move");
+    }
+    model(2, 2, against::<0>);
+    model(2, 2, against::<1>);
+}
+
+#[test]
+fn a_move_against_a_miss_or_another_shrink() {
+    fn against<const OTHER: u8>(world: &Rc<World>) {
+        world.cache.seed(1, 0.5);
+        world.cache.seed(2, 1.0);
+        let other = |world: &World| match OTHER {
+            0 => _ = world.fetch(2),
+            1 => world.cache.shrink(1).unwrap(),
+            _ => _ = (world.cache.resize(0), world.reclaim()),
+        };
+        race(world, other, |world| world.cache.shrink(1).unwrap());
+    }
+    // A shrink has many steps.
+    [against::<0>, against::<1>, against::<2>]
+        .into_iter()
+        .for_each(|test| model_up_to(2, 2, 2, test));
 }
 
 #[test]

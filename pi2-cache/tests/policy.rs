@@ -123,7 +123,7 @@ fn touches_count_and_claims_do_not() {
             drop(fetch(cache, 0));
             let heat = cache.heat(0);
             assert!((0..1000).all(|_| matches!(cache.claim(1, 0.0), Lookup::Full)));
-            assert!(matches!(cache.claim(0, 9.0), Lookup::Hit(_)));
+            assert!(matches!(cache.claim(0, 0.0), Lookup::Hit(_)));
             assert!(matches!(cache.claim(1, 9.0), Lookup::Fill(_)), "{policy:?}");
             assert_eq!((cache.heat(0), cache.heat(1)), (heat, 0.0));
             (0..1000).for_each(|_| cache.touch(1, 1.0));

@@ -1,30 +1,26 @@
 //! Replays a trace through the shipped cache and its rivals, and prints their hit rates.
-//! Every policy starts out holding the profile's hottest keys.
 
 mod rivals;
+mod routes;
 mod trace;
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 
-use pi2_cache::{Lookup, Segment, Shape};
+use pi2_cache::{Lookup, Policy, Segment, Shape};
 use rivals::Ranked;
+use routes::{Rival, Routes, Score};
 use trace::Trace;
 
 const USAGE: &str = "\
 usage: cargo bench -p pi2-cache --bench replay -- [TRACE] [--sizes 2,10,25,50]
                                                   [--layers 4] [--experts 1] [--steps 2048]
+       cargo bench -p pi2-cache --bench replay -- ROUTES.csv [--sizes 2,10,25,50] [--prompts]
 
 Sizes are percentages of the keys. Without TRACE, the last three options shape a synthetic one.
-TRACE is text: a line with each key's share of steps, then a line of keys for each step.";
-
-#[derive(Default)]
-struct Score {
-    hits: usize,
-    /// Misses that were copied into the cache.
-    fills: usize,
-}
+TRACE is text: a line with each key's share of steps, then a line of keys for each step.
+ROUTES.csv has the experts that a mixture chose. Its prompts are left out unless you ask.";
 
 fn shipped(trace: &Trace, warm: &[u32]) -> Score {
     let shape =
@@ -53,27 +49,64 @@ fn fixed(trace: &Trace, warm: &[u32]) -> Score {
     Score { hits: trace.lookups.iter().filter(|&&key| cached[key as usize]).count(), fills: 0 }
 }
 
-fn report(trace: &Trace, sizes: &[usize]) {
-    let (hottest, lookups) = (trace.hottest_first(), trace.lookups.len());
-    println!("{}: {} keys, {lookups} lookups", trace.label, hottest.len());
+/// Prints the head of a table, and returns what prints a row from a replay at each number of slots.
+fn table(
+    label: &str,
+    keys: usize,
+    lookups: usize,
+    sizes: &[usize],
+) -> Result<impl Fn(&str, &dyn Fn(usize) -> Score), String> {
+    if lookups == 0 {
+        return Err(format!("{label} has no lookups"));
+    }
+    println!("{label}: {keys} keys, {lookups} lookups");
     println!("Hits, and in brackets fills, for each 100 lookups, by cache size:\n");
     println!("| Policy |{}", sizes.iter().map(|size| format!(" {size}% |")).collect::<String>());
     println!("|---|{}", "---|".repeat(sizes.len()));
-    let row = |name: &str, replay: &dyn Fn(&Trace, &[u32]) -> Score| {
+    Ok(move |name: &str, replay: &dyn Fn(usize) -> Score| {
         let percent = |count: usize| 100.0 * count as f64 / lookups as f64;
         print!("| {name} |");
         for size in sizes {
-            let score = replay(trace, &hottest[..hottest.len() * size / 100]);
-            print!(" {:.1} ({:.2}) |", percent(score.hits), percent(score.fills));
+            let score = replay(keys * size / 100);
+            print!(" {:.2} ({:.2}) |", percent(score.hits), percent(score.fills));
         }
         println!();
-    };
-    let rival = |name, policy: Ranked| row(name, &|trace, warm| policy.replay(trace, warm));
-    row("pi2-cache", &shipped);
-    row("fixed by profile", &fixed);
+    })
+}
+
+/// Every policy starts out holding the profile's hottest keys.
+fn report(trace: &Trace, sizes: &[usize]) -> Result<(), Box<dyn Error>> {
+    let hottest = trace.hottest_first();
+    let row = table(&trace.label, hottest.len(), trace.lookups.len(), sizes)?;
+    let rival = |name, policy: Ranked| row(name, &|slots| policy.replay(trace, &hottest[..slots]));
+    row("pi2-cache", &|slots| shipped(trace, &hottest[..slots]));
+    row("fixed by profile", &|slots| fixed(trace, &hottest[..slots]));
     rival("LRU", Ranked::lru(trace, 1));
     rival("LRU-2", Ranked::lru(trace, 2));
     rival("Belady", Ranked::belady(trace));
+    Ok(())
+}
+
+/// Every policy starts out empty.
+fn report_routes(path: &Path, prompts: bool, sizes: &[usize]) -> Result<(), Box<dyn Error>> {
+    let label = path.display().to_string();
+    let text = std::fs::read_to_string(path).map_err(|error| format!("{label}: {error}"))?;
+    let mut routes = Routes::parse(&text).map_err(|error| format!("{label}: {error}"))?;
+    routes.tokens.retain(|token| prompts || !token.in_prompt);
+    let (keys, batches) = (routes.keys, routes.batches());
+    let lookups = batches.iter().filter(|batch| !batch.in_prompt).map(|batch| batch.uses.len());
+    let row = table(&label, keys as usize, lookups.sum(), sizes)?;
+    for policy in [Policy::Recent, Policy::Frequent] {
+        row(&format!("{policy:?}"), &|slots| routes::shipped(policy, &batches, keys, slots as u32));
+    }
+    let rival =
+        |name: &str, rival: Rival| row(name, &|slots| rival.replay(&batches, keys, slots as u32));
+    rival("LRU", Rival::Lru);
+    for half_life in [4.0, 8.0, 16.0, 32.0, 64.0] {
+        rival(&format!("decayed frequency, halving in {half_life}"), Rival::Decayed { half_life });
+    }
+    rival("Belady", Rival::Belady);
+    Ok(())
 }
 
 fn parse_sizes(text: &str) -> Result<Vec<usize>, &'static str> {
@@ -89,16 +122,17 @@ fn run() -> Result<(), Box<dyn Error>> {
     let layers = args.opt_value_from_str("--layers")?.unwrap_or(4);
     let experts = args.opt_value_from_str("--experts")?.unwrap_or(1);
     let steps = args.opt_value_from_str("--steps")?.unwrap_or(default_steps);
-    let trace = match &args.finish()[..] {
-        [] => Trace::synthetic(layers, experts, steps),
-        [path] if !path.to_string_lossy().starts_with('-') => Trace::read(&PathBuf::from(path))?,
-        extra => return Err(format!("unexpected arguments {extra:?}").into()),
-    };
-    if trace.lookups.is_empty() {
-        return Err(format!("{} has no lookups", trace.label).into());
+    let prompts = args.contains("--prompts");
+    match &args.finish()[..] {
+        [] => report(&Trace::synthetic(layers, experts, steps), &sizes),
+        [path] if !path.to_string_lossy().starts_with('-') => match Path::new(path) {
+            path if path.extension() == Some("csv".as_ref()) => {
+                report_routes(path, prompts, &sizes)
+            }
+            path => report(&Trace::read(path)?, &sizes),
+        },
+        extra => Err(format!("unexpected arguments {extra:?}").into()),
     }
-    report(&trace, &sizes);
-    Ok(())
 }
 
 fn main() -> ExitCode {

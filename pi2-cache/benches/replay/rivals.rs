@@ -1,7 +1,7 @@
 //! LRU, LRU-K and Belady. Each gives a key a new rank at every lookup and evicts the lowest rank,
 //! so one simulator runs them all.
 
-use crate::Score;
+use crate::routes::Score;
 use crate::trace::Trace;
 
 pub struct Ranked {

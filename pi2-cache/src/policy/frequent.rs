@@ -5,6 +5,7 @@
 //! Counting time this way stretches the memory where keys are used rarely, as an expert's are, so
 //! that the average key is always judged on the same number of uses.
 
+use super::sample;
 use crate::arena::assert_unpadded;
 use crate::state::Pair;
 use crate::sync::{AtomicU32, Relaxed};
@@ -114,20 +115,14 @@ impl<'m> Frequent<'m> {
         newcomer > victim + victim.div_ceil(MARGIN)
     }
 
-    /// The slots in which a miss on `key` seeks a victim: evenly spaced from a random start, as
-    /// warming leaves them sorted by heat, and all of them if there are few.
+    /// The slots in which a miss on `key` seeks a victim.
     pub(crate) fn sample(&self, key: u32, capacity: u32) -> impl Iterator<Item = u32> {
         let (word, _) = self.field(key);
-        let mut hash = key ^ word.load(Relaxed) ^ self.hand.load(Relaxed).rotate_left(16);
-        for _ in 0..2 {
-            hash = (hash ^ hash >> 15).wrapping_mul(0x9e37_79b1);
-        }
-        let start = ((u64::from(hash) * u64::from(capacity)) >> 32) as u32;
-        let stride = (capacity / SAMPLES).max(1);
-        (0..capacity.min(SAMPLES)).map(move |i| {
-            let slot = start + i * stride;
-            slot.checked_sub(capacity).unwrap_or(slot)
-        })
+        sample(
+            key ^ word.load(Relaxed) ^ self.hand.load(Relaxed).rotate_left(16),
+            SAMPLES,
+            capacity,
+        )
     }
 
     /// Cools one key for each lookup since the last tick. Returns the heat of `key` afterwards, as

@@ -7,7 +7,7 @@ mod frequent;
 mod recent;
 
 pub(crate) use frequent::Frequent;
-pub(crate) use recent::{History, Recent};
+pub(crate) use recent::{Clock, History, Recent};
 
 /// How a [`Segment`](crate::Segment) chooses what to keep. Set it with
 /// [`Shape::with_policy`](crate::Shape::with_policy).
@@ -19,8 +19,12 @@ pub enum Policy {
     /// millions of small values, such as neurons: a miss examines eight slots.
     #[default]
     Frequent,
-    /// Follows what the last few steps used. It suits up to tens of thousands of large values, such
-    /// as whole experts: a miss examines every slot.
+    /// Keeps the keys that the next few steps are expected to use. It suits up to tens of thousands
+    /// of large values, such as whole experts: a miss examines 512 slots, and a step visits every key.
+    ///
+    /// Number the keys roughly in the order that a step uses them, as in `layer * experts + expert`,
+    /// and count each key once in a step. A new step is taken to begin when a key is used again, or
+    /// is more than half of the keys below the highest so far.
     Recent,
 }
 
@@ -35,4 +39,18 @@ pub(crate) fn clamp(value: f32, max: f32) -> f32 {
 /// A caller's count of uses, made safe to compute with.
 pub(crate) fn clamp_uses(uses: f32) -> f32 {
     clamp(uses, MAX_USES)
+}
+
+/// `count` slots, or all if there are fewer. They are evenly spaced from a start that `hash` picks,
+/// as warming leaves the slots sorted by heat.
+fn sample(mut hash: u32, count: u32, capacity: u32) -> impl Iterator<Item = u32> {
+    for _ in 0..2 {
+        hash = (hash ^ hash >> 15).wrapping_mul(0x9e37_79b1);
+    }
+    let start = ((u64::from(hash) * u64::from(capacity)) >> 32) as u32;
+    let stride = (capacity / count).max(1);
+    (0..capacity.min(count)).map(move |i| {
+        let slot = start + i * stride;
+        slot.checked_sub(capacity).unwrap_or(slot)
+    })
 }
