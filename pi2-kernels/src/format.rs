@@ -74,9 +74,9 @@ pub(crate) fn dequantize_levels(format: RowFormat, row: &[u8], weights: &mut [f3
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RowFormat {
     encoding: Encoding,
-    width: u32,
-    /// Kept, so that the hot paths need not ask the encoding.
-    bytes: u32,
+    /// The width in the low half and the bytes in the high. With only two fields, a format stays in
+    /// registers; with three, short rows were several percent slower.
+    sizes: u64,
 }
 
 /// Where a block lies in its row.
@@ -100,7 +100,7 @@ impl RowFormat {
             return Err(Error::Width(width));
         }
         let bytes = width / encoding.block_weights() * encoding.block_bytes();
-        Ok(Self { encoding, width: width as u32, bytes: bytes as u32 })
+        Ok(Self { encoding, sizes: (bytes as u64) << 32 | width as u64 })
     }
 
     /// How the weights are stored.
@@ -109,14 +109,15 @@ impl RowFormat {
     }
 
     /// Weights in a row.
+    #[inline]
     pub const fn width(self) -> usize {
-        self.width as usize
+        self.sizes as u32 as usize
     }
 
     /// Bytes in a row.
     #[inline]
     pub const fn bytes(self) -> usize {
-        self.bytes as usize
+        (self.sizes >> 32) as usize
     }
 
     /// Runs of [`BLOCK`] columns in a row, each of which meets one block of an input.
@@ -133,7 +134,12 @@ impl RowFormat {
 
     #[inline]
     pub(crate) const fn place(self, block: usize) -> Place {
-        let size = self.encoding.block_bytes();
+        self.place_of(block, self.encoding.block_bytes())
+    }
+
+    /// The same, for a caller who knows the encoding's block `size` as a constant.
+    #[inline(always)]
+    pub(crate) const fn place_of(self, block: usize, size: usize) -> Place {
         let lane = block % LANES;
         if block / LANES < self.groups() {
             let group = (block - lane) * size;

@@ -150,13 +150,21 @@ impl<'a> RowList<'a> {
     pub unsafe fn advance(&mut self, format: RowFormat) {
         // SAFETY: the caller's promise, and the format is set before the rows are read.
         unsafe { self.shift(RUN, self.format.bytes()) };
-        if self.lead == RUN && format.bytes() != self.format.bytes() {
+        if format != self.format {
+            self.change_format(format);
+        }
+    }
+
+    /// Out of line, so that bundles of one encoding pay nothing for it.
+    #[inline(never)]
+    fn change_format(&mut self, format: RowFormat) {
+        self.format = format;
+        if self.lead == RUN {
             let stream = self.starts[RUN];
             for (index, start) in self.starts[RUN..].iter_mut().enumerate() {
                 *start = stream.wrapping_add(index * format.bytes());
             }
         }
-        self.format = format;
     }
 
     #[inline(always)]

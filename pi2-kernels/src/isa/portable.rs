@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use super::{Isa, Ops, Set};
 use crate::encoding::Encoding;
-use crate::format::{BLOCK, Block, GROUP_WIDTH, LANES, RowFormat, round};
+use crate::format::{BLOCK, Block, GROUP_WIDTH, LANES, RowFormat, block_bytes, round};
 use crate::input::{InputGroup, scale_for};
 use crate::rows::Rows;
 
@@ -52,7 +52,7 @@ pub(super) const fn encoding(bits: usize) -> Encoding {
 
 #[inline(always)]
 fn read<const BITS: usize>(format: RowFormat, row: &[u8], block: usize) -> Block {
-    format.place(block).read(const { encoding(BITS) }, row)
+    format.place_of(block, block_bytes(BITS)).read(const { encoding(BITS) }, row)
 }
 
 fn gemv<const BITS: usize>(rows: Rows, x: &[InputGroup], out: &mut [f32]) {

@@ -166,11 +166,12 @@ impl Kernels {
         self,
         format: BundleFormat,
         down: Rows,
-        hidden: [f32; RUN],
+        mut hidden: [f32; RUN],
         scale: f32,
         out: &mut [f32],
     ) -> usize {
-        let (row, hidden) = (down.format(), &hidden.map(|hidden| hidden * scale)[..down.len()]);
+        hidden.iter_mut().for_each(|hidden| *hidden *= scale);
+        let (row, hidden) = (down.format(), &hidden[..down.len()]);
         let coarse = row.width() >= COARSE_WIDTH && !format.activation().is_sparse();
         self.sum_rows_at(coarse, down, hidden, 0..row.blocks(), out);
         hidden.iter().map(|&hidden| u32::from(hidden != 0.0)).sum::<u32>() as usize

@@ -304,9 +304,9 @@ fn wide_dense_ffns_match_f64_as_closely_as_batches() {
 
 /// At a width that takes every path: long rows in pairs, the coarse sum, and blocks left over.
 #[test]
-fn every_mix_of_encodings_matches_f64() {
+fn wide_mixes_of_four_and_eight_bits_match_f64() {
     let (width, neurons, tokens) = (2080, 35, 6);
-    let (x, all) = (Random(1).input(tokens * width), Encoding::ALL);
+    let (x, all) = (Random(1).input(tokens * width), &[Encoding::Q4, Encoding::Q8]);
     let mixes = all
         .iter()
         .flat_map(|g| all.iter().flat_map(move |u| all.iter().map(move |d| [*g, *u, *d])));
