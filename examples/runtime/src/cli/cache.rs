@@ -214,7 +214,7 @@ pub(super) fn provide(
     conversion.check_memory(memory::ceiling().map(Size))?;
     if within.is_some_and(|within| conversion.memory() > within) {
         let needed = conversion.memory();
-        note(format!("this once it takes up to {needed}, which is over --memory and is free"));
+        note(format!("converting takes up to {needed}, more than --memory; the device has it"));
     }
     let name = name_of(conversion.id());
     super::convert::write(conversion, &folder.join(&name)).map(|()| name)
