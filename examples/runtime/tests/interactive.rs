@@ -7,7 +7,7 @@ mod support;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
 use std::ptr::null_mut;
 use std::sync::mpsc::{self, Receiver};
@@ -25,19 +25,11 @@ fn setup(family: &str) -> Setup {
     Setup::of(&fixture)
 }
 
-/// Writes JSON and a trace, whichever signals the tests were started to ignore.
+/// Writes JSON and a trace.
 fn command(setup: &Setup, name: &str, args: &[&str]) -> Command {
     let trace = setup.file("trace.json", "");
     let common = [name, text(&setup.pack), "--json", "--trace", &trace, "-t", "1"];
-    let mut command = setup.pi2.command(&[&common, args].concat());
-    // SAFETY: `signal` is a plain system call, which a forked child may make.
-    unsafe {
-        command.pre_exec(|| {
-            [SIGHUP, SIGINT, SIGTERM].iter().for_each(|&it| _ = libc::signal(it, libc::SIG_DFL));
-            Ok(())
-        })
-    };
-    command
+    setup.pi2.command(&[&common, args].concat())
 }
 
 fn send(child: &Child, signal: i32) {

@@ -29,8 +29,6 @@ pub trait Accelerator: Send {
     fn limits(&self) -> Limits;
 
     /// What neurons of this encoding, width and activation cost, or `None` to leave them to the CPU.
-    /// A device that takes gate, up and down in one encoding must decline a format that
-    /// [is mixed](BundleFormat::is_mixed).
     fn support(&self, format: BundleFormat) -> Option<Support>;
 
     /// Takes some weights. Work on other slots may be in flight, but none on this one.
@@ -96,13 +94,22 @@ pub struct Limits {
     pub queue: usize,
     /// How long a work may take before the device counts as lost. The default is ten seconds.
     pub timeout: Duration,
+    /// Whether to offer it formats whose gate, up and down differ in encoding. The default is not to.
+    pub mixed_encodings: bool,
 }
 
 impl Limits {
     /// The defaults, for a device with this much [`memory`](Self::memory).
     pub const fn new(memory: u64) -> Self {
         let timeout = Duration::from_secs(10);
-        Self { memory, decode_batch: 8, prefill_batch: 128, queue: 1, timeout }
+        Self {
+            memory,
+            decode_batch: 8,
+            prefill_batch: 128,
+            queue: 1,
+            timeout,
+            mixed_encodings: false,
+        }
     }
 
     /// Sets [`decode_batch`](Self::decode_batch).
@@ -118,6 +125,11 @@ impl Limits {
     /// Sets [`queue`](Self::queue).
     pub const fn with_queue(self, queue: usize) -> Self {
         Self { queue, ..self }
+    }
+
+    /// Sets [`mixed_encodings`](Self::mixed_encodings).
+    pub const fn with_mixed_encodings(self, mixed_encodings: bool) -> Self {
+        Self { mixed_encodings, ..self }
     }
 
     /// Sets [`timeout`](Self::timeout).

@@ -4,7 +4,10 @@ use core::ops::{Deref, DerefMut};
 use core::task::Poll;
 use core::time::Duration;
 
-use super::device::{Accelerator, Fault, Limits, Part, Work};
+use pi2_io::Stopwatch;
+use pi2_kernels::BundleFormat;
+
+use super::device::{Accelerator, Fault, Limits, Part, Support, Work};
 use crate::ffn::job::Job;
 
 /// More experts than a token is routed to.
@@ -45,15 +48,25 @@ pub(super) struct Link {
     pub awaited: bool,
     /// The oldest first.
     in_flight: heapless::Deque<Part, LONGEST_QUEUE>,
-    /// When the oldest was first found not to be ready.
-    late_since: Option<Duration>,
+    /// How long the oldest has been waited for.
+    waited: Stopwatch,
 }
 
 impl Link {
     pub fn new(device: Device) -> Self {
         let limits = device.limits();
         let limits = Limits { queue: limits.queue.clamp(1, LONGEST_QUEUE), ..limits };
-        Self { device, limits, awaited: false, in_flight: heapless::Deque::new(), late_since: None }
+        Self {
+            device,
+            limits,
+            awaited: false,
+            in_flight: heapless::Deque::new(),
+            waited: Stopwatch::default(),
+        }
+    }
+
+    pub fn support(&self, format: BundleFormat) -> Option<Support> {
+        (self.limits.mixed_encodings || !format.is_mixed()).then(|| self.device.support(format))?
     }
 
     pub fn is_full(&self) -> bool {
@@ -96,13 +109,13 @@ impl Link {
         self.awaited = false;
         while let Some(part) = self.in_flight.front().cloned() {
             let Poll::Ready(output) = self.device.poll() else {
-                if now.saturating_sub(*self.late_since.get_or_insert(now)) > self.limits.timeout {
+                if self.waited.read(now, self.limits.timeout) > self.limits.timeout {
                     return Err(Fault::new("it did not answer in time"));
                 }
                 self.awaited = true;
                 return Ok(Poll::Pending);
             };
-            (_, self.late_since) = (self.in_flight.pop_front(), None);
+            (_, self.waited) = (self.in_flight.pop_front(), Stopwatch::default());
             take(&part, output?)?;
         }
         Ok(Poll::Ready(()))

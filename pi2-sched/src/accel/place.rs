@@ -19,7 +19,7 @@ pub(super) fn place<R: Source>(
 ) -> Result<(), Error> {
     choose(banks, store, link, share);
     if !banks.chunks(1).any(|bank| bank[0].held > 0 || stream::takes(link, bank)) {
-        let supported = |bank: &Bank| link.device.support(bank.info.format).is_some();
+        let supported = |bank: &Bank| link.support(bank.info.format).is_some();
         return Err(Error::Accelerator(Fault::new(match banks.iter().any(supported) {
             true => "it has no room for any of this model's neurons",
             false => "it cannot run this model's kind of FFN",
@@ -55,7 +55,7 @@ fn choose<R: Source>(banks: &mut [Bank], store: &Store<R>, link: &Link, share: f
             next(bank) > 0 && middle <= share * bank.info.neurons as f32
         });
         let fitting = wanting.filter_map(|bank| {
-            let each = link.device.support(bank.info.format)?.neuron_bytes;
+            let each = link.support(bank.info.format)?.neuron_bytes;
             Some((each.saturating_mul(next(bank) as u64), bank)).filter(|it| it.0 <= room)
         });
         let best = fitting.max_by_key(|(_, bank)| {

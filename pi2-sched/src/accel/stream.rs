@@ -38,7 +38,7 @@ pub(super) fn takes(link: &Link, banks: &[Bank]) -> bool {
 
 /// The neurons in a chunk: one run, or whole runs.
 fn chunk_len(link: &Link, bank: &Bank) -> usize {
-    let room = link.device.support(bank.info.format).map_or(0, |it| it.stream_neurons);
+    let room = link.support(bank.info.format).map_or(0, |it| it.stream_neurons);
     let room = room.min(bank.info.neurons.next_multiple_of(RUN));
     room - room % if room < RUN { CLUSTER } else { RUN }
 }

@@ -81,11 +81,12 @@ impl Profile {
                 it.predictor_usage = usage;
             }
             if info.format.bytes() == it.extents.bundle_bytes {
-                let (all, row) = (records.span(0..info.neurons), info.format.row());
+                let (all, rows) =
+                    (records.span(0..info.neurons), 2 + usize::from(info.format.is_gated()));
                 it.stride = (all.end - all.start) as f64 / info.neurons as f64;
                 it.sparse = info.format.activation().is_sparse();
                 it.head = (it.sparse && records.is_split()).then(|| records.head_bytes() as f64);
-                it.density = row.width() as f64 / row.bytes() as f64;
+                it.density = (rows * info.format.width()) as f64 / info.format.bytes() as f64;
             }
             if info.is_whole() && usage < 1.0 {
                 it.experts.all += info.bundle_bytes() as f64;

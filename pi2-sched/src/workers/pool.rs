@@ -12,6 +12,7 @@ use super::sync::thread::{self, JoinHandle};
 use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Mutex};
 
 #[cfg(all(test, loom))]
+#[path = "../../tests/loom/pool.rs"]
 mod loom;
 
 type Job<'a> = &'a (dyn Fn() + Sync);

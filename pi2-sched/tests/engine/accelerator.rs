@@ -321,6 +321,24 @@ fn a_silent_device_is_given_up() {
 }
 
 #[test]
+fn a_suspended_process_does_not_blame_the_device() {
+    let model = Model::new(DENSE);
+    let (batch, mut rig) =
+        (model.batch(0, 1, 1), Rig::new(&model, 1.0).with(roomy(), Sharing::default().share(1.0)));
+    // It answers a little after the process has resumed.
+    rig.panel().pace = Duration::from_millis(101);
+    let mut out = batch.input.clone();
+    let mut run = rig.engine.start(batch.call(), &mut out).unwrap();
+    assert!(run.poll(&Inline).is_pending());
+    rig.clock.sleep(Duration::from_secs(60));
+    while run.poll(&Inline).is_pending() {
+        run.idle();
+    }
+    drop(run);
+    assert_eq!(rig.engine.accelerator_fault(), None);
+}
+
+#[test]
 fn a_cancelled_call_s_output_never_reaches_the_next() {
     let model = Model::new(SPARSE);
     let (mut cpu, mut rig) =

@@ -189,9 +189,9 @@ fn lookahead_hides_reads_behind_attention_and_stops_guessing_wrongly() {
         "{stats:?}"
     );
 
-    let [(without, _), (with, _)] =
+    let [(without, plain), (with, stats)] =
         [false, true].map(|it| guessed_calls(flash(600_000), attention, it));
-    assert!(with < without.mul_f64(1.02), "{with:?} {without:?}");
+    assert!(with < without.mul_f64(1.02), "{with:?} {without:?} {stats:?} {plain:?}");
 }
 
 #[test]

@@ -100,6 +100,17 @@ impl Pi2 {
         let mut command = Command::new(env!("CARGO_BIN_EXE_pi2"));
         command.args(args).env("PI2_HOME", &self.home);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // A script's background job inherits them as ignored, which the command would respect.
+        #[cfg(unix)]
+        // SAFETY: `signal` is a plain system call, which a forked child may make.
+        unsafe {
+            std::os::unix::process::CommandExt::pre_exec(&mut command, || {
+                for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
+                Ok(())
+            })
+        };
         command
     }
 
