@@ -72,6 +72,22 @@ impl Region {
         self.ptr.as_ptr()
     }
 
+    /// Has the system back the pages of `range` now, and not at their first use. It changes no byte,
+    /// and does nothing for a static region or where the system cannot be asked.
+    pub fn populate(&self, range: Range<usize>) {
+        #[cfg(all(feature = "std", any(target_os = "linux", target_os = "android")))]
+        if self.mapped && range.start < range.end.min(self.len) {
+            /// `MADV_POPULATE_WRITE`, from Linux 5.14.
+            const POPULATE: libc::c_int = 23;
+            let start = range.start / os::page_size() * os::page_size();
+            let (first, len) =
+                (self.as_mut_ptr().wrapping_add(start), range.end.min(self.len) - start);
+            // SAFETY: the range lies in our own mapping, and this advice changes no contents.
+            unsafe { libc::madvise(first.cast(), len, POPULATE) };
+        }
+        let _ = range;
+    }
+
     /// Gives the whole pages inside `range` back to the system, and returns their size in bytes.
     /// They stay usable, holding zeros or their old contents. A static region gives back nothing.
     pub fn release(&mut self, range: Range<usize>) -> usize {

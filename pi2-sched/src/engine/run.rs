@@ -312,6 +312,10 @@ impl<S: Storage + Send, C: Clock + Send> Run<'_, S, C> {
             self.out.fill(0.0);
         }
         engine.with_job(checked, workers, |job, io, paths, accelerator| {
+            #[cfg(feature = "std")]
+            if begins {
+                experts::populate(job, io.store);
+            }
             match path {
                 Path::Prefill if begins => experts::count_uses(job, io.store, 0..job.tokens),
                 Path::Decode if begins => paths.lookahead.begin(job, io),

@@ -15,8 +15,8 @@ use crate::id::LayerId;
 use crate::pack::schema::CLUSTER;
 use crate::store::{Source, Store};
 
-/// What a token counts for in the cache, beside the one after it: half, after 16 tokens.
-const FADING: f32 = 0.9576;
+/// What a token counts for in the cache, beside the one after it: half, after 64 tokens.
+const FADING: f32 = 0.9892;
 
 /// The neurons in each task of a bank, when a pass has `experts` in use. Where it can, it gives
 /// every task a lane of its own, so that none waits behind an expert that is still being read.
@@ -35,6 +35,17 @@ pub(crate) fn count_uses<R: Source>(job: &Job, store: &mut Store<R>, tokens: Ran
         if let Some(uses) = uses {
             bank.units(0..bank.info.neurons).for_each(|unit| store.touch(bank.table, unit, uses));
         }
+    }
+}
+
+/// Readies the cache's memory for the experts that `job` will miss.
+#[cfg(feature = "std")]
+pub(crate) fn populate<R: Source>(job: &Job, store: &mut Store<R>) {
+    let mut banks = job.routing.routes().iter().map(|route| &job.banks[route.expert as usize]);
+    let is_missing = |bank: &&Bank| bank.info.is_whole() && !store.contains(bank.table, 0);
+    if let Some(bank) = banks.find(is_missing) {
+        let experts = (1 + banks.filter(is_missing).count()).min(job.banks.len());
+        store.populate(bank.table, experts * bank.units(0..bank.info.neurons).len(), job.workers);
     }
 }
 
@@ -60,6 +71,8 @@ const RANKS: usize = 16;
 impl Lookahead {
     /// Has the store read the experts that the first tokens of `job` would miss, the surest first.
     pub fn prefetch<R: Source>(&mut self, job: &Job, io: &mut Io<R>) {
+        #[cfg(feature = "std")]
+        populate(job, io.store);
         self.prefetch = Some((io.layer, io.store.now()));
         self.guesses.clear();
         let routes = job.routing.routes().iter().filter(|it| (it.token as usize) < PASS_TOKENS);

@@ -5,7 +5,7 @@ use core::ops::Range;
 
 use pi2_cache::{Pinned, Policy, Segment, Shape};
 
-use super::layout::Layout;
+use super::layout::{CLASSES, Layout};
 use super::table::{Residency, Table, TableId};
 use crate::error::{Error, TOO_LARGE};
 use crate::memory::{Arena, List, Slab};
@@ -55,6 +55,10 @@ pub(super) struct Cache {
     /// For each block, the share of steps that need an average unit of it. It never rises within a
     /// table, since only a table's first blocks can be resident.
     pub heat: Slab<f32>,
+    /// For each class, the address of its first slot for single units, and how many of those slots
+    /// have been given pages.
+    #[cfg_attr(not(feature = "std"), allow(dead_code, reason = "static memory has its pages"))]
+    pub populated: [(usize, usize); CLASSES],
     /// The tables that have been added so far.
     added: Layout,
 }
@@ -65,9 +69,10 @@ impl Cache {
             entries: arena.list(layout.tables),
             segments: arena.list(2 * layout.slots().count() as u64),
             heat: arena.plain(layout.slots().map(|(class, _)| class.blocks).sum()),
+            populated: [(0, 0); CLASSES],
             added: Layout::new(layout.granule),
         };
-        for (class, slots) in layout.slots() {
+        for (index, (class, slots)) in layout.slots().enumerate() {
             let (policy, alignment) = match class.residency {
                 Residency::Recent => (Policy::Recent, layout.granule),
                 _ => (Policy::Frequent, 1),
@@ -81,10 +86,11 @@ impl Cache {
                 let shape = Shape::new(keys, slots as u32, bytes).map_err(|_| TOO_LARGE)?;
                 let shape = shape.with_policy(policy);
                 let metadata = arena.plain(shape.metadata_bytes() as u64);
-                let data = arena.plain(shape.data_bytes() as u64 + alignment as u64 - 1);
+                let data = arena.plain::<u8>(shape.data_bytes() as u64 + alignment as u64 - 1);
                 // SAFETY: segments and their guards are kept in the arena, or within a call.
                 let (metadata, data) =
                     unsafe { (metadata.into_static(), data.aligned(alignment).into_static()) };
+                cache.populated[index].0 = data.as_ptr().addr();
                 // An arena that only measures has no room for it.
                 Segment::new(shape, metadata, data).ok().and_then(|it| cache.segments.push(it));
             }

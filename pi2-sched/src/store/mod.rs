@@ -259,6 +259,11 @@ impl<R: Source> Store<R> {
         }
     }
 
+    /// Whether `request` found all its units in RAM.
+    pub(crate) fn needs_no_read(&self, request: &mut Request) -> bool {
+        self.loans.of(request).is_some_and(|(_, loan)| loan.misses == 0)
+    }
+
     /// Keeps reads flowing, without waiting. Returns whether polling a request may now get further.
     pub fn pump(&mut self) -> bool {
         self.collect();

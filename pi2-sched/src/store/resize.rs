@@ -1,4 +1,4 @@
-//! Giving the cache's memory back to the system, and taking it again.
+//! Taking the cache's pages from the system, and giving them back.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use pi2_cache::Segment;
 use pi2_io::Region;
 
-use super::{Source, Store};
+use super::{Source, Store, TableId};
 use crate::error::Error;
 use crate::memory::List;
+use crate::workers::{Workers, for_each};
 
 /// Resizes a cache from any thread, also in the middle of a call: the answer to `onTrimMemory`. It
 /// changes no result. Get one from [`Engine::cache_control`](crate::Engine::cache_control) or
@@ -69,6 +70,29 @@ impl<R: Source> Store<R> {
     /// A handle that resizes the cache from any thread.
     pub fn cache_control(&self) -> CacheControl {
         CacheControl(Arc::downgrade(&self.memory))
+    }
+
+    /// Has the `workers` fetch the pages of the slots that the next `count` misses of `table` will
+    /// take, if those are new. Otherwise the one worker that submits reads would fault them all in.
+    pub(crate) fn populate(&mut self, table: TableId, count: usize, workers: &dyn Workers) {
+        /// A huge page, so that no two workers wait for one.
+        const TASK: usize = 2 << 20;
+        let entry = &self.cache.entries[table.0 as usize];
+        let ((first, done), slot) =
+            (&mut self.cache.populated[entry.class], entry.units.shape().slot_bytes());
+        let taken = entry.units.len() as usize + self.reads.direct.count;
+        // While a resize has the lock, the slots may be about to retire.
+        let (true, Ok(arena)) = (taken + count > *done, self.memory.arena.try_lock()) else {
+            return;
+        };
+        let end = (taken + count + (workers.count() * TASK).div_ceil(slot))
+            .min(entry.units.capacity() as usize);
+        let [start, stop] = [core::mem::replace(done, end), end].map(|at| *first + at * slot);
+        let (base, arena) = (arena.as_mut_ptr().addr(), &*arena);
+        let pages = if start < stop { start / TASK..stop.div_ceil(TASK) } else { 0..0 };
+        for_each(workers, pages, |page| {
+            arena.populate(start.max(page * TASK) - base..stop.min((page + 1) * TASK) - base);
+        });
     }
 
     /// Finishes what a [`CacheControl`] began, if anything: it releases the slots that were leased

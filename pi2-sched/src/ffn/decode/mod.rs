@@ -209,12 +209,15 @@ impl<R: Source> Fetcher<'_, '_, R> {
                 (cold.iter().map(|it| it.neuron()), Options { heads_first, ..Options::DEMAND });
             self.io.store.request_with(bank.table, neurons, options)?
         };
-        if request.is_none() {
-            return Ok(false);
-        }
-        (need.clusters, need.request) = (selector.sharing_a_unit(job, first), request);
+        let Some(mut request) = request else { return Ok(false) };
+        // Checking reads that have landed would hold up those that are still to be submitted.
+        let is_in_ram = self.io.store.needs_no_read(&mut request);
+        (need.clusters, need.request) = (selector.sharing_a_unit(job, first), Some(request));
         (self.needs.next, self.needs.open) = (need.clusters.end, self.needs.open + 1);
-        self.read_rest(self.needs.open - 1).map(|()| true)
+        if is_in_ram {
+            self.read_rest(self.needs.open - 1)?;
+        }
+        Ok(true)
     }
 }
 
