@@ -306,6 +306,22 @@ typedef struct pi2_predictor {
 extern "C" {
 #endif // __cplusplus
 
+// Waits for the whole experts that would otherwise be read during the first calls: all of them if
+// they fit, or else those that a restored state names.
+enum pi2_status pi2_engine_warm(struct pi2_engine *engine);
+
+// The size of the cache's state. NULL gives zero.
+size_t pi2_engine_cache_state_bytes(struct pi2_engine *engine);
+
+// Writes what the cache has learned of the use of whole experts, for a later run of this pack at
+// any budget. `bytes` must be `pi2_engine_cache_state_bytes`.
+enum pi2_status pi2_engine_save_cache_state(struct pi2_engine *engine, void *state, size_t bytes);
+
+// Carries on from a saved state, and starts to read the experts that it expects most.
+enum pi2_status pi2_engine_restore_cache_state(struct pi2_engine *engine,
+                                               const void *state,
+                                               size_t bytes);
+
 // Makes a control for `engine`.
 enum pi2_status pi2_control_new(struct pi2_engine *engine, struct pi2_control **out);
 
@@ -323,7 +339,8 @@ enum pi2_status pi2_control_set_threads(const struct pi2_control *control, size_
 // Frees the handle, which may be NULL.
 void pi2_control_free(struct pi2_control *control);
 
-// Opens the pack at the UTF-8 `path`, loads its predictors and fills the cache.
+// Opens the pack at the UTF-8 `path`, loads its predictors and fills the cache. Whole experts
+// are not waited for; see `pi2_engine_warm`.
 enum pi2_status pi2_engine_open(const char *path,
                                 const struct pi2_config *config,
                                 struct pi2_engine **out);

@@ -6,7 +6,7 @@ use super::Engine;
 use crate::error::{Error, expect};
 
 impl<S: Storage, C: Clock> Engine<S, C> {
-    /// Waits until the cache is as full as it gets without a call. Set-up does that for everything
+    /// Waits until the cache has its pages, and is as full as it gets without a call. Set-up does that for everything
     /// but whole experts: those are read during the first calls, if they all fit or a
     /// [restored state](Self::restore_cache_state) names them.
     ///

@@ -49,7 +49,7 @@ impl Warming {
 impl<R: Source> Store<R> {
     /// Fills the free slots with the units that are expected most, and waits for that. Of a
     /// [`Recent`](Residency::Recent) table it takes only units that have been used or seeded, unless
-    /// they all fit.
+    /// they all fit. The slots that stay free get their pages from the system.
     ///
     /// # Errors
     /// As [`wait`](Self::wait).
@@ -60,7 +60,13 @@ impl<R: Source> Store<R> {
             self.pump();
         }
         // This also reports what went wrong above.
-        self.fill(true)
+        self.fill(true)?;
+        #[cfg(feature = "std")]
+        for table in 0..self.cache.entries.len() {
+            let slots = self.cache.entries[table].units.capacity();
+            self.populate(TableId(table as u32), slots as usize, &Inline);
+        }
+        Ok(())
     }
 
     /// As [`warm`](Self::warm), but where reads land in cache slots it does not wait for them. They

@@ -17,7 +17,7 @@ pub(super) struct LearnedArgs {
     /// Neither use nor keep which experts earlier runs needed
     #[arg(long)]
     fresh: bool,
-    /// Fill the cache with experts before the first token, and not meanwhile
+    /// Get the cache's memory and its experts before the first token, and not meanwhile
     #[arg(long)]
     warm: bool,
 }

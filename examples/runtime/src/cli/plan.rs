@@ -82,7 +82,7 @@ fn describe_plan(report: &mut Report, budget: &Budget, plan: &Plan) {
         ("context", "keys and values", budget.context),
         ("predictor", "predictors", engine.predictor_bytes()),
         ("hot", "hot clusters", engine.hot_bytes()),
-        ("cold", "cold neurons", engine.cache_bytes() - engine.hot_bytes()),
+        ("cold", "cold neurons, or experts", engine.cache_bytes() - engine.hot_bytes()),
         ("buffer", "read buffers", engine.buffer_bytes()),
     ];
     let rest = budget.total() - parts.iter().map(|part| part.2).sum::<u64>();
