@@ -49,6 +49,6 @@ impl Step {
         let with_misses = (mean / (1.0 + mean)).max(mean.min(2.0) / 2.0);
         let reading = device.flash.latency.as_secs_f64() + read * mean / with_misses;
         let waiting = layers * with_misses * (reading - cover).max(0.0);
-        Self { touched, missed, reads, checking: missed / device.core_rate / 2.0, waiting }
+        Self { touched, missed, reads, checking: missed / device.core_rate, waiting }
     }
 }

@@ -125,7 +125,8 @@ impl Forecast {
         };
         let Experts { all, needed, .. } = profile.experts;
         let touched = all * any(needed / all.max(1.0), tokens);
-        let streaming = product(touched, batch * needed) * (1.0 - plan.accelerator_share);
+        let streaming = product(touched, batch * needed) / device.sparse_efficiency
+            * (1.0 - plan.accelerator_share);
         let experts = Step::new(plan, device, profile, touched, [dense, streaming]);
         let missed = traffic.misses * bundle + experts.missed;
         let seconds = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
