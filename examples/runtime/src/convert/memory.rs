@@ -10,7 +10,7 @@ use crate::spec::Spec;
 /// Code that has not run yet, buffers for reading and writing, and the allocator's slack.
 const MARGIN: u64 = 12 << 20;
 /// The most inputs whose correlations the calibrator holds together.
-const GROUP: u64 = 1536;
+const FITTED: u64 = 1536;
 /// The rows that it unpacks at once.
 const ROWS: u64 = 2048;
 
@@ -36,9 +36,9 @@ pub(super) fn needed(spec: &Spec, recipe: &Recipe, samples: Option<&Sequences>) 
     let streams = 2 * tokens * (3 * width + queries + 2 * keys);
     let mut work = tokens * 4 * width + 2 * tokens.min(1024) * neurons.min(ROWS);
     if recipe.fits(spec) {
-        let correlations = |inputs: u64| (2 * inputs + 3 * inputs.min(GROUP)) * inputs.min(GROUP);
+        let correlations = |inputs: u64| (2 * inputs + 3 * inputs.min(FITTED)) * inputs.min(FITTED);
         work += tokens * (width + neurons) + correlations(neurons.max(width).max(queries));
-        work += Pool::big_cores() as u64 * 96 * (tokens + 6 * neurons.max(width).min(GROUP));
+        work += Pool::big_cores() as u64 * 96 * (tokens + 6 * neurons.max(width).min(FITTED));
     }
     if recipe.predicts(spec) {
         work += 4 * width * width;
