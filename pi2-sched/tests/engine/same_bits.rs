@@ -57,25 +57,23 @@ fn at_any_budget_on_any_threads_in_any_order() {
     }
 }
 
-/// Whether the system itself lacks what `backend` needs for `path`, as emulators and containers may.
+/// Whether the system itself lacks the calls that `backend` needs, as emulators and containers may.
 #[cfg(target_os = "linux")]
-fn system_lacks(backend: Backend, path: &std::path::Path) -> bool {
-    use std::os::unix::fs::OpenOptionsExt;
+fn system_lacks(backend: Backend) -> bool {
     let is_refused = |call| {
         // SAFETY: with no entries and no address, both calls fail before they touch anything.
         unsafe { libc::syscall(call, 0usize, 0usize) };
         matches!(std::io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS | libc::EPERM))
     };
-    let direct = std::fs::File::options().read(true).custom_flags(libc::O_DIRECT).open(path);
-    match backend.name() {
-        "uring" => direct.is_err() || is_refused(libc::SYS_io_uring_setup),
-        "aio" => direct.is_err() || is_refused(libc::SYS_io_setup),
-        name => name == "direct" && direct.is_err(),
+    match backend {
+        Backend::IoUring => is_refused(libc::SYS_io_uring_setup),
+        Backend::Aio => is_refused(libc::SYS_io_setup),
+        _ => false,
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn system_lacks(backend: Backend, _: &std::path::Path) -> bool {
+fn system_lacks(backend: Backend) -> bool {
     matches!(backend.name(), "uring" | "aio")
 }
 
@@ -96,8 +94,10 @@ fn from_a_file_through_every_back_end() {
                         "{backend}"
                     );
                 }
-                Err(error @ io::Error::Unavailable(..)) => {
-                    assert!(system_lacks(backend, &path), "{error}");
+                Err(error @ io::Error::Unavailable(_, refusal)) => {
+                    let is_direct = !matches!(backend, Backend::Auto | Backend::Buffered);
+                    let no_direct_reads = is_direct && refusal == io::Refusal::NoDirectIo;
+                    assert!(no_direct_reads || system_lacks(backend), "{error}");
                     // Past the test runner's capture, so that a pass shows it too.
                     writeln!(std::io::stderr(), "not tested on this system: {error}").unwrap();
                 }
