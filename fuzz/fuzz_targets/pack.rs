@@ -20,7 +20,8 @@ static RIGHT: LazyLock<Vec<Vec<f32>>> = LazyLock::new(|| run(MODEL.image.clone()
 fn run(image: Arc<[u8]>, cache: f64) -> Result<Vec<Vec<f32>>, Error> {
     let storage = SliceStorage::new(image);
     let bookkeeping = Region::map(bookkeeping_bytes(4096, storage.limits().alignment))?;
-    let mut pack = Pack::open(Reader::new(storage, Ticks::default(), Region::map(4096)?, bookkeeping)?)?;
+    let mut pack =
+        Pack::open(Reader::new(storage, Ticks::default(), Region::map(4096)?, bookkeeping)?)?;
     let _ = pack.verify();
     let config = Config::default().max_batch(16).memory(32 << 20).cache_share(cache);
     let mut engine = Engine::load(pack, &config)?;
