@@ -55,7 +55,7 @@ fn table(
     keys: usize,
     lookups: usize,
     sizes: &[usize],
-) -> Result<impl Fn(&str, &dyn Fn(usize) -> Score), String> {
+) -> Result<impl Fn(&str, Scorer), String> {
     if lookups == 0 {
         return Err(format!("{label} has no lookups"));
     }
@@ -140,3 +140,6 @@ fn main() -> ExitCode {
     eprintln!("error: {error}\n\n{USAGE}");
     ExitCode::FAILURE
 }
+
+/// A policy's score with a cache of so many slots.
+type Scorer<'a> = &'a dyn Fn(usize) -> Score;
