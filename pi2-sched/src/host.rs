@@ -1,6 +1,7 @@
 //! What a program needs of the system to set an engine up: a budget as its user writes it, the memory
 //! that is free, and a folder to keep things in.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -61,12 +62,14 @@ pub fn home() -> Option<PathBuf> {
     variable("PI2_HOME").or_else(|| Some(caches?.join("pi2")))
 }
 
-/// Gives a file new contents in a single step, and makes its folder if need be.
-pub(crate) fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+/// Atomically replaces a file with `parts`, end to end, and makes its folder if need be.
+pub(crate) fn replace(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
     static SAVES: AtomicUsize = AtomicUsize::new(0);
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let partial = path.with_extension(format!("{}-{}", process::id(), SAVES.fetch_add(1, Relaxed)));
-    let outcome = fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path));
+    let outcome = fs::File::create(&partial)
+        .and_then(|mut file| parts.iter().try_for_each(|part| file.write_all(part)))
+        .and_then(|()| fs::rename(&partial, path));
     outcome.inspect_err(|_| _ = fs::remove_file(&partial))
 }
 

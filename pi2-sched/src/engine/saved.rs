@@ -18,7 +18,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     pub fn save_cache_state_in(&self, home: &Path) -> io::Result<()> {
         let mut state = vec![0; self.cache_state_bytes()];
         self.save_cache_state(&mut state).map_err(io::Error::other)?;
-        crate::host::replace(&self.state_path(home), &state)
+        crate::host::replace(&self.state_path(home), &[&state])
     }
 
     /// [Restores](Self::restore_cache_state) what [`save_cache_state_in`](Self::save_cache_state_in)

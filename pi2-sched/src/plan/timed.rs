@@ -69,7 +69,7 @@ impl KernelSpeed {
         for Self { kernels, one_token, batch } in speeds {
             let _ = writeln!(text, "{} {one_token} {batch}", kernels.name());
         }
-        host::replace(&path(home), text.as_bytes())
+        host::replace(&path(home), &[text.as_bytes()])
     }
 }
 

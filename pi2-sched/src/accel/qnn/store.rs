@@ -1,7 +1,6 @@
 //! Compiled contexts on disk. Losing one only costs time, so no failure here is an error.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use twox_hash::XxHash3_64;
@@ -9,6 +8,7 @@ use twox_hash::XxHash3_64;
 use super::graph::Compiled;
 use super::program::{Shape, VERSION};
 use super::weights::Held;
+use crate::host;
 
 /// Where one context is kept: its bytes, then their checksum.
 pub(super) struct Entry {
@@ -56,15 +56,6 @@ impl Entry {
     }
 
     pub fn write(&self, compiled: &Compiled) {
-        let parts = [compiled.bytes(), &self.checksum(compiled.bytes())];
-        // Other processes see a whole file or none.
-        let partial = self.path.with_extension(format!("{}.part", std::process::id()));
-        let written = (self.path.parent().map_or(Ok(()), fs::create_dir_all))
-            .and_then(|()| File::create(&partial))
-            .and_then(|mut file| parts.iter().try_for_each(|part| file.write_all(part)))
-            .and_then(|()| fs::rename(&partial, &self.path));
-        if written.is_err() {
-            _ = fs::remove_file(partial);
-        }
+        _ = host::replace(&self.path, &[compiled.bytes(), &self.checksum(compiled.bytes())]);
     }
 }
