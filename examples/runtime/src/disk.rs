@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Result, ensure};
+// The standard library's locks are unsupported on Android.
+use fs4::{FileExt, TryLockError};
 use pi2_io::PackWriter;
 use tempfile::NamedTempFile;
 
@@ -63,8 +65,17 @@ pub fn partial(path: &Path) -> io::Result<NamedTempFile> {
         tempfile::Builder::new().prefix(&name).rand_bytes(0).make_in(folder_of(path), create)?;
     names.push(file.path().to_owned());
     // Not every file system has locks.
-    let _ = file.as_file().try_lock();
+    let _ = FileExt::try_lock(file.as_file());
     Ok(file)
+}
+
+/// Locks `file` until it is closed. On a file system without locks, it does nothing.
+pub fn lock(file: &File, before_waiting: impl FnOnce()) -> io::Result<()> {
+    if let Err(TryLockError::WouldBlock) = FileExt::try_lock(file) {
+        before_waiting();
+        FileExt::lock(file)?;
+    }
+    Ok(())
 }
 
 /// Gives a small file new `bytes` all at once, making its folder if need be.

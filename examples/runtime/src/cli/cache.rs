@@ -195,10 +195,7 @@ pub(super) fn provide(
     let lock = (fs::create_dir_all(folder).and_then(|()| File::create(lock)))
         .with_context(|| format!("cannot write to {}; set PI2_HOME elsewhere", folder.display()))?;
     // Without locks two processes only do the same work twice, as a pack appears by a rename.
-    if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-        note("waiting for another process that is converting this model");
-        lock.lock()?;
-    }
+    disk::lock(&lock, || note("waiting for another process that is converting this model"))?;
     if let Some(name) = existing() {
         return Ok(name);
     }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 
 use super::id::is_commit;
+use crate::disk;
 
 pub(super) struct Repo {
     folder: PathBuf,
@@ -72,16 +73,8 @@ impl Repo {
             // Windows cannot lock a file that is open only for appending.
             let file =
                 File::options().create(true).truncate(false).read(true).write(true).open(&path)?;
-            match file.try_lock() {
-                Err(fs::TryLockError::WouldBlock) => {
-                    before_waiting();
-                    file.lock()?;
-                }
-                // Without locks, a clash still fails the check of size and hash.
-                Err(fs::TryLockError::Error(error)) if error.kind() == ErrorKind::Unsupported => {}
-                result => result?,
-            }
-            Ok(file)
+            // Without locks, a clash still fails the check of size and hash.
+            disk::lock(&file, before_waiting).map(|()| file)
         };
         lock().map_err(cannot_write(&path))
     }
