@@ -73,6 +73,14 @@ impl Model {
         (serde_json::from_str::<Value>(&out).unwrap()["logits_hash"].take(), notes)
     }
 
+    /// The error of a run that has too little memory to convert, after the mebibytes that it asks for.
+    fn refusal(&self, args: &[&str]) -> (u64, String) {
+        let args = [&["run", self.path(), PROMPT], args].concat();
+        let error = self.pi2.error(&args, "must be converted first");
+        let figure = error.split_once("with --memory ").and_then(|it| it.1.split_once('M'));
+        (figure.unwrap().0.parse().unwrap(), error)
+    }
+
     /// The files below `folder` in the cache, but for locks.
     fn kept(&self, folder: &str) -> Vec<PathBuf> {
         let files = self.pi2.home.join(folder).read_dir().into_iter().flatten();
@@ -249,16 +257,27 @@ fn a_conversion_keeps_within_the_budget_when_that_changes_no_weight() {
     }
     let [roomy, short] = [(); 2].map(|()| Model::of(&fixture));
     let options = ["--quant=q8", "--threads=1"];
-    let run = |model| [&["run", model, "hi", "-n", "4"][..], &options].concat();
-    let unlimited = roomy.pi2.peak_memory(&run(roomy.path()));
-    let (right, budget) =
-        (roomy.run(&options).0, roomy.pi2.smallest_memory(&run(roomy.path())) + 8);
-    assert!(unlimited > budget << 20, "{} is within {budget} MiB anyway", Size(unlimited));
+    let (right, notes) = roomy.run(&options);
+    assert!(notes.contains("KL divergence"), "{notes}");
+
+    let (budget, _) = short.refusal(&[&options[..], &["--memory=1M"]].concat());
+    let (hash, notes) = short.run(&[&options[..], &[&format!("--memory={budget}M")]].concat());
+    assert!(hash == right && !notes.contains("KL divergence"), "{notes}");
+    assert_eq!(short.run(&options), (right, String::new()));
+}
+
+#[test]
+fn a_conversion_that_would_pass_the_budget_is_refused_with_the_budget_that_works() {
+    let [model, roomy] = [(); 2].map(|()| Model::wide(4096));
+    let (budget, error) = model.refusal(&["--memory=80M"]);
+    assert!(error.contains("--no-calibration") && model.kept("packs").is_empty(), "{error}");
 
     let limit = format!("--memory={budget}M");
-    let peak = short.pi2.peak_memory(&[&run(short.path())[..], &[&limit]].concat());
-    assert!(peak < budget << 20, "{} of {budget} MiB", Size(peak));
-    assert_eq!(short.run(&options), (right, String::new()));
+    let peak = model.pi2.peak_memory(&["run", model.path(), "hi", "-n", "1", &limit]);
+    assert!(((budget << 20) / 3..budget << 20).contains(&peak), "{} of {budget} MiB", Size(peak));
+    // The pack is the one that any budget gives, and running it takes less.
+    assert_eq!(model.run(&["--memory=80M"]), (roomy.run(&[]).0, String::new()));
+    assert!(fs::read(model.pack()).unwrap() == fs::read(roomy.pack()).unwrap());
 }
 
 #[test]
@@ -271,14 +290,5 @@ fn a_conversion_knows_its_memory_and_checks_that_it_is_there() -> Result<()> {
     conversion.check_memory(Some(Size(needed)))?;
     let error = conversion.check_memory(Some(Size(needed - 1))).unwrap_err().to_string();
     assert!(error.contains("is available; give --no-calibration"), "{error}");
-
-    // Fitting cannot be left out, so it goes over the budget and says by how much.
-    let args = ["run", model.path(), "hi", "-n", "1", "--memory=40M"];
-    let notes = model.pi2.ok(&args, "").1;
-    let said = notes.split("takes up to ").nth(1).and_then(|rest| rest.split(',').next());
-    let Size(said) = said.expect(&notes).parse().unwrap();
-    fs::remove_file(model.pack())?;
-    let peak = model.pi2.peak_memory(&args);
-    assert!((said / 2..said).contains(&peak), "{} of {}", Size(peak), Size(said));
     Ok(())
 }

@@ -7,27 +7,24 @@ use std::fs::{self, File};
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use pi2_io::{Backend, Error};
 use twox_hash::XxHash3_64;
 
 use super::convert::is_pack;
-use super::{Stop, child, note, stdout, verify};
+use super::{Stop, first_use, note, stdout, verify};
 use crate::checkpoint::Checkpoint;
-use crate::convert::{Conversion, Options, REVISION, Recipe};
+use crate::convert::{Options, REVISION};
 use crate::pack::{ModelFile, read_failure};
 use crate::size::Size;
-use crate::source::Source;
-use crate::{disk, memory};
 
 /// The cached pack that this process has opened.
 static IN_USE: Mutex<Option<(Request, PathBuf)>> = Mutex::new(None);
 
 /// The pack that `source` is or gives, which the user called `model`. It is converted first if need
-/// be, within `memory` if it can be.
+/// be, within `memory`.
 pub(super) fn pack_for(
     (model, source): (&Path, PathBuf),
     options: &Options,
@@ -133,34 +130,14 @@ impl Request {
         if let Some(pack) = known.filter(|pack| pack.is_file()) {
             return Ok(pack);
         }
-        let name = self.ask_child(&packs)?;
+        let name =
+            first_use::request((&self.model, &self.source), &self.options, &packs, self.memory)?;
         if stamp.is_settled {
             // Without the record, or with a part of it, the next run only reads the source again.
             let _ = fs::create_dir_all(home.join("sources"))
                 .and_then(|()| fs::write(&record, state + &name));
         }
         Ok(packs.join(name))
-    }
-
-    /// Has another process run [`provide`], so that the memory is given back whole.
-    fn ask_child(&self, packs: &Path) -> Result<String> {
-        let held = memory::Resident::measure().map_or(0, |resident| resident.now);
-        let left = self.memory.map(|Size(all)| format!("--within={}", all.saturating_sub(held)));
-        let output = child::run(|command| {
-            let mut name = std::ffi::OsString::from("--first-use=");
-            name.push(&self.model);
-            command.arg("convert").args(self.options.arguments()).args(left).arg(name);
-            command.arg("-o").arg(packs).arg("--").arg(&self.source).stderr(Stdio::inherit())
-        });
-        let output = output.context("cannot start the conversion; run `pi2 convert` yourself")?;
-        match output.status {
-            status if status.success() => Ok(String::from_utf8(output.stdout)?),
-            status if status.code() == Some(1) => Err(Stop::Reported.into()),
-            status => {
-                disk::clear_beside(&packs.join("any"));
-                bail!("the conversion ended early ({status}); was memory short?")
-            }
-        }
     }
 
     fn remake(&self, pack: &Path, damage: impl std::fmt::Display) -> Result<PathBuf> {
@@ -172,54 +149,6 @@ impl Request {
             _ => self.pack(),
         }
     }
-}
-
-/// The child's part: returns the name of the pack of `source` in `folder`, and makes it if it is
-/// not there. The user called the source `model`.
-pub(super) fn provide(
-    (model, source): (&Path, &Source),
-    options: &Options,
-    folder: &Path,
-    within: Option<Size>,
-) -> Result<String> {
-    let recipe = Recipe::new(source, options)?;
-    let encoding = recipe.main_encoding(source);
-    let name_of = |id: u64| format!("{}-{encoding}-{id:016x}.pi2", plain_name(model));
-    // The second computes the same, and is what a short budget leaves.
-    let names = [recipe.id(), recipe.without_report(source).id()].map(name_of);
-    let existing = || names.iter().find(|name| folder.join(name).is_file()).cloned();
-    if let Some(name) = existing() {
-        return Ok(name);
-    }
-    let lock = folder.join(&names[0]).with_extension("lock");
-    let lock = (fs::create_dir_all(folder).and_then(|()| File::create(lock)))
-        .with_context(|| format!("cannot write to {}; set PI2_HOME elsewhere", folder.display()))?;
-    // Without locks two processes only do the same work twice, as a pack appears by a rename.
-    disk::lock(&lock, || note("waiting for another process that is converting this model"))?;
-    if let Some(name) = existing() {
-        return Ok(name);
-    }
-
-    note(format!("converting {} for this and later runs", model.display()));
-    let mut conversion = Conversion::new(source, recipe.clone())?;
-    let limit = within.into_iter().chain(memory::ceiling().map(Size)).min();
-    if limit.is_some_and(|limit| conversion.memory() > limit) {
-        conversion.drop_report();
-    }
-    conversion.check_memory(memory::ceiling().map(Size))?;
-    if within.is_some_and(|within| conversion.memory() > within) {
-        let needed = conversion.memory();
-        note(format!("converting takes up to {needed}, more than --memory; the device has it"));
-    }
-    let name = name_of(conversion.id());
-    super::convert::write(conversion, &folder.join(&name)).map(|()| name)
-}
-
-fn plain_name(model: &Path) -> String {
-    let model = fs::canonicalize(model).unwrap_or_else(|_| model.to_owned());
-    let name = model.file_name().unwrap_or_default().to_string_lossy();
-    let plain = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
-    name.chars().map(plain).take(80).collect()
 }
 
 /// The calibration file by a name that means the same to the child, which reads it again.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use pi2_io::Error::{Io, NotAPack};
 use pi2_io::{Backend, Pack};
 
-use super::{Stop, cache, child, note, print};
+use super::{Stop, child, first_use, note, print};
 use crate::convert::{Conversion, Options, Quant, Recipe, Report, Rounding};
 use crate::size::Size;
 use crate::source::Source;
@@ -23,21 +23,17 @@ pub(super) struct Args {
     output: PathBuf,
     #[command(flatten)]
     options: Options,
-    /// For a parent process: what its user called the source. The output is the cache's folder
-    #[arg(long, hide = true)]
-    first_use: Option<PathBuf>,
-    /// For a parent process: what it has left of --memory
-    #[arg(long, hide = true, requires = "first_use")]
-    within: Option<Size>,
+    #[command(flatten)]
+    first_use: first_use::Args,
 }
 
 pub(super) fn convert(args: &Args) -> Result<()> {
-    let Args { source, output, options, first_use, within } = args;
+    let Args { source, output, options, first_use } = args;
     check(options)?;
     let path = find(source)?;
     child::clear_up_on_signals()?;
-    if let Some(model) = first_use {
-        return print(&cache::provide((model, &Source::open(&path)?), options, output, *within)?);
+    if let Some(model) = &first_use.model {
+        return print(&first_use.provide((model, &Source::open(&path)?), options, output)?);
     }
     ensure!(!is_pack(&path), "{} is a pack already; convert the original model", path.display());
     // A slip of the hand must not replace the model itself, or anything else of value.

@@ -10,6 +10,7 @@ mod convert;
 mod device;
 mod diagnose;
 mod ffns;
+mod first_use;
 mod generate;
 mod inspect;
 mod kernels;

@@ -75,6 +75,11 @@ impl<'a> Conversion<'a> {
         Size(self.held + memory::needed(self.source, &self.recipe, self.samples.as_ref()))
     }
 
+    /// The same if no text were to pass through the model.
+    pub fn memory_without_calibration(&self) -> Size {
+        Size(self.held + memory::needed(self.source, &self.recipe, None))
+    }
+
     /// Saves the memory of the samples, if they would only measure the loss.
     pub fn drop_report(&mut self) {
         self.recipe = self.recipe.without_report(self.source);
@@ -85,7 +90,7 @@ impl<'a> Conversion<'a> {
     pub fn check_memory(&self, available: Option<Size>) -> Result<()> {
         let needed = self.memory();
         let Some(available) = available.filter(|&it| it < needed) else { return Ok(()) };
-        let plain = Size(self.held + memory::needed(self.source, &self.recipe, None));
+        let plain = self.memory_without_calibration();
         let remedy = match plain <= available {
             true => format!("give --no-calibration, which needs {plain}"),
             false => "free some".to_owned(),
