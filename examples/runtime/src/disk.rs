@@ -1,18 +1,24 @@
-//! Room on a disk for large files, and clearing up after writers that are killed.
+//! Large files that several processes share: room for them, locks, and clearing up after writers
+//! that are killed.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 // The standard library's locks are unsupported on Android.
 use fs4::{FileExt, TryLockError};
 use pi2_io::PackWriter;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::size::Size;
+
+/// No temporary file of a live process goes unused for so long.
+pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const SCRATCH: &str = ".pi2-scratch-";
 
 /// The temporary names that this process has used. Hold it while making a file, so that a signal
 /// cannot come between the two.
@@ -25,7 +31,7 @@ pub fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
 pub fn remove_unfinished(end: impl FnOnce()) {
     let names = unfinished();
     // In reverse, since a later one may be about to take an earlier one's name.
-    names.iter().rev().for_each(|name| drop(std::fs::remove_file(name)));
+    names.iter().rev().for_each(|name| drop(fs::remove_file(name)));
     end();
 }
 
@@ -69,6 +75,50 @@ pub fn partial(path: &Path) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
+/// A name in `folder` for a pack that only this process needs.
+pub fn scratch(folder: &Path) -> io::Result<TempPath> {
+    clear_scratch(folder);
+    let path = tempfile::Builder::new().prefix(SCRATCH).make_in(folder, |_| Ok(()))?;
+    unfinished().push(path.path().to_owned());
+    Ok(path.into_temp_path())
+}
+
+/// Removes the [`scratch`] files that killed processes left in `folder`.
+pub fn clear_scratch(folder: &Path) {
+    for (path, _) in entries(folder).filter(|(_, name)| name.starts_with(SCRATCH)) {
+        remove_if_unused(&path, DAY);
+    }
+}
+
+/// The path and the name of everything in `folder`, as far as it can be listed.
+pub fn entries(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> + use<> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((entry.path(), entry.file_name().into_string().ok()?)))
+}
+
+/// Keeps [`remove_unless_held`] from the file at `path`, until the result is dropped.
+pub fn hold(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    // Where there are no locks, nothing is removed.
+    let _ = FileExt::lock_shared(&file);
+    // It may have gone before the lock was taken.
+    path.metadata().map(|_| file)
+}
+
+/// Removes a regular file that no process has locked, and says whether it did.
+pub fn remove_unless_held(path: &Path) -> bool {
+    // NFS gives an exclusive lock only to a writer.
+    let open = || File::options().write(true).open(path);
+    path.symlink_metadata().is_ok_and(|it| it.is_file())
+        && open().is_ok_and(|it| FileExt::try_lock(&it).is_ok() && fs::remove_file(path).is_ok())
+}
+
+/// The same for a file that has been neither read nor written for so long a `time`.
+pub fn remove_if_unused(path: &Path, time: Duration) -> bool {
+    let last_use = path.metadata().ok().and_then(|it| it.modified().ok().max(it.accessed().ok()));
+    last_use.is_some_and(|it| it.elapsed().is_ok_and(|age| age > time)) && remove_unless_held(path)
+}
+
 /// Locks `file` until it is closed. On a file system without locks, it does nothing.
 pub fn lock(file: &File, before_waiting: impl FnOnce()) -> io::Result<()> {
     if let Err(TryLockError::WouldBlock) = FileExt::try_lock(file) {
@@ -80,7 +130,7 @@ pub fn lock(file: &File, before_waiting: impl FnOnce()) -> io::Result<()> {
 
 /// Gives a small file new `bytes` all at once, making its folder if need be.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    std::fs::create_dir_all(folder_of(path))?;
+    fs::create_dir_all(folder_of(path))?;
     let mut file = NamedTempFile::new_in(folder_of(path))?;
     io::Write::write_all(&mut file, bytes)?;
     Ok(file.persist(path).map(drop)?)

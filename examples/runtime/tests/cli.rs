@@ -384,11 +384,12 @@ fn a_folder_is_converted_once_even_by_two_at_a_time() {
 fn first_use_goes_by_the_calibration_text_and_refuses_a_pipe() {
     let setup = Setup::new("llama2");
     let args = ["run", text(setup.folder.path()), "hi", "-n", "1", "--calibration"];
-    for (copies, packs) in [(12, 1), (12, 1), (13, 2)] {
+    let packs = [12, 12, 13].map(|copies| {
         let file = setup.file("calibration.txt", PROMPT.repeat(copies));
         setup.pi2.ok(&[&args[..], &[&file]].concat(), "");
-        assert_eq!(setup.cached_packs().len(), packs);
-    }
+        <[_; 1]>::try_from(setup.cached_packs()).unwrap()
+    });
+    assert!(packs[0] == packs[1] && packs[1] != packs[2], "{packs:?}");
     if cfg!(unix) {
         setup.pi2.error(&[&args[..], &["/dev/stdin"]].concat(), "`pi2 convert`");
     }

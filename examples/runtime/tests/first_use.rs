@@ -5,7 +5,7 @@
 mod support;
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -109,19 +109,65 @@ fn damage(pack: &Path, tag: Option<&[u8; 4]>) {
 }
 
 #[test]
-fn one_changed_weight_gives_another_pack_and_a_new_date_does_not() {
+fn one_changed_weight_replaces_the_pack_and_a_new_date_does_not() {
     let model = Model::wide(1024);
     model.settle();
     let (before, first) = (model.run(&[]).0, model.pack());
     model.weights().set_modified(SystemTime::UNIX_EPOCH).unwrap();
-    assert_eq!((model.run(&[]), model.pack()), ((before.clone(), String::new()), first));
+    assert_eq!((model.run(&[]), model.pack()), ((before.clone(), String::new()), first.clone()));
 
     model.tune();
-    assert_ne!(model.run(&[]).0, before);
-    let id = |pack: &PathBuf| Pack::open_file(pack, Backend::Auto).unwrap().id();
-    let ids: Vec<_> = model.kept("packs").iter().map(id).collect();
-    assert!(matches!(ids[..], [one, other] if one != other), "{ids:?}");
+    let (after, notes) = model.run(&[]);
+    assert!(after != before && notes.contains(&format!("removed {}", text(&first))), "{notes}");
+    assert_ne!(model.pack(), first);
     assert_eq!(model.kept("sources").len(), 1);
+}
+
+#[test]
+fn a_superseded_pack_stays_while_another_process_runs_it() {
+    for by_its_own_name in [false, true] {
+        let model = Model::new("llama2");
+        let (_, first) = (model.run(&[]), model.pack());
+        let name = if by_its_own_name { text(&first) } else { model.path() };
+        let mut chat = model.pi2.command(&["chat", name, "-n", "1"]).spawn().unwrap();
+        chat.stdin.as_ref().unwrap().write_all(b"hello\n").unwrap();
+        chat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+
+        model.tune();
+        model.run(&[]);
+        assert_eq!(model.kept("packs").len(), 2);
+        assert!(chat.wait_with_output().unwrap().status.success());
+        model.run(&[]);
+        assert_ne!(model.pack(), first);
+    }
+}
+
+#[test]
+fn the_pack_of_a_source_that_is_gone_stays() {
+    let (model, other) = (Model::new("llama2"), Fixture::load("qwen3").write());
+    let (right, pack) = (model.run(&[]).0, model.pack());
+    fs::remove_file(model.folder.path().join("model.safetensors")).unwrap();
+    model.pi2.error(&["run", model.path(), PROMPT], "no model.safetensors");
+    model.pi2.ok(&["run", text(other.path()), PROMPT, "-n", "1"], "");
+    assert_eq!(model.pi2.json(&["run", text(&pack), PROMPT, "-n", "4"])["logits_hash"], right);
+}
+
+#[test]
+fn a_pack_of_the_first_release_goes_only_if_it_came_from_this_source() {
+    let (model, nanoseconds) = (Model::new("llama2"), 1_700_000_000_123_456_000);
+    let modified = SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds);
+    model.weights().set_modified(modified).unwrap();
+    let released = support::fixture_path("../packs/v1-biased.pi2");
+    let id = Pack::open_file(&released, Backend::Auto).unwrap().id();
+    let (packs, stem) = (model.pi2.home.join("packs"), model.folder.path().file_name().unwrap());
+    fs::create_dir_all(&packs).unwrap();
+    let [own, namesake] = [nanoseconds, nanoseconds + 1000].map(|time| {
+        let path = packs.join(format!("{}-q4-{:016x}.pi2", stem.display(), id ^ time));
+        fs::write(&path, fs::read(&released).unwrap()).unwrap();
+        path
+    });
+    model.run(&[]);
+    assert!(!own.exists() && namesake.exists());
 }
 
 #[test]

@@ -129,9 +129,7 @@ fn write_model(storage: Option<&Path>) -> Result<TempPath> {
         None => cache::home()?,
     };
     fs::create_dir_all(&folder)?;
-    let path = tempfile::Builder::new().prefix(".pi2-report").make_in(folder, |_| Ok(()))?;
-    let path = path.into_temp_path();
-    disk::unfinished().push(path.to_path_buf());
+    let path = disk::scratch(&folder)?;
     // A full disk is refused with the path, and then with a remedy for another command.
     let anonymous = |error: anyhow::Error| {
         let text = error.root_cause().to_string().replace(&*path.to_string_lossy(), "it");

@@ -23,6 +23,8 @@ mod open;
 mod perplexity;
 mod piped;
 mod plan;
+mod prune;
+mod records;
 mod report;
 mod run;
 mod signal;
@@ -121,6 +123,8 @@ pub fn main_with<L: Args + Loader>() -> ExitCode {
     };
     let status = status(outcome.map_err(cache::after_failure));
     signal::pass_on();
+    // Last, so that whatever this command has read counts as used.
+    cache::home().iter().for_each(|home| prune::leftovers(home));
     status
 }
 

@@ -8,7 +8,7 @@ use pi2_kernels::{Activation, Kernels};
 use pi2_sched::plan::{Device, Plan};
 
 use super::choice::Choice;
-use super::{Report, cache::pack_for, device, kernels, note};
+use super::{Report, cache, device, kernels, note};
 use crate::convert;
 use crate::model::{Budget, Options, Planner, Reads};
 use crate::pack::{ModelFile, Simulation};
@@ -86,9 +86,12 @@ impl ModelArgs {
     pub fn open(&self, is_accelerated: bool) -> Result<ModelFile> {
         let Machine { io, simulate, .. } = self.machine;
         match Choice::of(&self.model, &self.conversion, is_accelerated)? {
-            Choice::InPlace(source) => ModelFile::in_place(*source, io, simulate),
+            Choice::InPlace(source) => {
+                cache::needs_no_pack(&self.model, source.checkpoint());
+                ModelFile::in_place(*source, io, simulate)
+            }
             Choice::Pack { source, options, .. } => {
-                let pack = pack_for((&self.model, source), &options, self.memory)?;
+                let pack = cache::pack_for((&self.model, source), &options, self.memory)?;
                 ModelFile::simulate(&pack, io, simulate)
             }
         }

@@ -134,11 +134,7 @@ pub(super) fn answers(
     const SHORTEST: usize = 8;
     let spec = source.spec();
     let start = spec.encoder.context("the model has no encoder")?.start_token;
-    // Only a name, which the draft has from when it is finished until it is open. So a conversion
-    // that is killed does not leave it behind.
-    let draft = tempfile::Builder::new().prefix(".pi2-draft").make_in(folder, |_| Ok(()))?;
-    let draft = draft.into_temp_path();
-    disk::unfinished().push(draft.to_path_buf());
+    let draft = disk::scratch(folder)?;
     let recipe = recipe.draft();
     let mut pack = ModelWriter::create(&draft, recipe.id(), spec.clone())?;
     plain::write(source, &recipe, &mut pack)?;
