@@ -71,7 +71,8 @@ impl Recipe {
         Ok(Self { widths: widths.unwrap_or_default(), ..recipe })
     }
 
-    /// Differs between packs that differ.
+    /// Differs between packs that differ. It hashes `Debug` output, so renaming a type or a field that
+    /// is printed here has cached packs made again.
     pub fn id(&self) -> u64 {
         // What calibration finds depends on how the processor rounds.
         let calibration = self.corpus.as_ref().map(|corpus| {
@@ -160,7 +161,7 @@ impl Recipe {
             return bank.native_format();
         }
         let format = bank.format(self.quant.encoding())?;
-        let Some(wide) = self.widths.of((bank.layer(), None)) else { return Ok(format) };
+        let Some(wide) = self.widths.of_gate_and_up(bank.layer()) else { return Ok(format) };
         let format = if format.is_gated() { format.with_gate(wide)? } else { format };
         Ok(format.with_up(wide)?)
     }
@@ -173,16 +174,9 @@ impl Recipe {
         role: Dense,
         tensor: Tensor,
     ) -> Encoding {
-        let heads = source.spec().heads;
-        // Nothing comes after the logits to make up for an error.
-        let is_output =
-            role == Dense::Output || role == Dense::Embedding && source.output().is_none();
-        let wide = match role {
-            _ if is_output => self.widths.output.or(Some(Encoding::Q8)),
-            // Shared values are few, and each error in them reaches several heads.
-            Dense::Value if heads.kv < heads.query => Some(Encoding::Q8),
-            _ => layer.and_then(|layer| self.widths.of((layer, Some(role)))),
-        };
+        let is_tied = role == Dense::Embedding && source.output().is_none();
+        let wide =
+            self.widths.of_matrix(source.spec(), layer, if is_tied { Dense::Output } else { role });
         match (tensor.native_encoding(), wide) {
             (native, _) if self.keeps => native,
             (Encoding::Q4, Some(_)) => Encoding::Q4,

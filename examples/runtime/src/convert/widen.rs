@@ -1,4 +1,4 @@
-//! Where a few more bytes buy most in a pack of four bits. `docs/calibration.md` has the reasons.
+//! Which matrices of a 4-bit pack get more bits. `docs/calibration.md` has the reasons.
 
 use pi2_kernels::{Activation, Encoding};
 
@@ -19,7 +19,7 @@ pub(super) struct Widths {
     /// A later entry replaces an earlier one.
     parts: Vec<(Part, Encoding)>,
     /// For the output matrix.
-    pub output: Option<Encoding>,
+    output: Option<Encoding>,
     /// How many banks may have eight bits for down, if they prove to write massive activations.
     pub massive_banks: usize,
 }
@@ -48,20 +48,23 @@ impl Widths {
         let all = |role| (0..count).rev().map(move |layer| (layer, role));
         let to = |encoding| move |part| (part, encoding);
         let [five, eight] = [Encoding::Q5_0, Encoding::Q8].map(to);
-        let shared = |role| all(Some(role)).filter(|_| spec.heads.kv < spec.heads.query);
-        let fronts = || all(None).filter(|_| !read_singly).map(five);
-        let steps = (shared(Dense::Value).map(eight))
+        let values =
+            all(Some(Dense::Value)).filter_map(|part| Some((part, always(spec, Dense::Value)?)));
+        let shared_keys = all(Some(Dense::Key)).filter(|_| spec.heads.kv < spec.heads.query);
+        let gates_and_ups = || all(None).filter(|_| !read_singly).map(five);
+        // What every pack has is paid for first.
+        let steps = values
             .chain(all(Some(Dense::Value)).chain(all(Some(Dense::Key))).map(five))
-            .chain(fronts().take(1))
+            .chain(gates_and_ups().take(1))
             .chain(all(Some(Dense::Query)).chain(all(Some(Dense::Out))).map(five))
-            .chain(shared(Dense::Key).map(eight))
-            .chain(fronts());
+            .chain(shared_keys.map(eight))
+            .chain(gates_and_ups());
         for (part @ (layer, role), encoding) in steps {
             let now = widths.of(part).unwrap_or(Encoding::Q4);
             let ffns = &spec.layers[layer];
-            let front =
+            let gate_and_up =
                 [(1 + usize::from(spec.ffn.gated)) * ffns.banks() * ffns.neurons, spec.width];
-            let [rows, width] = role.map_or(front, |role| role.shape(spec));
+            let [rows, width] = role.map_or(gate_and_up, |role| role.shape(spec));
             let cost = bytes(rows * width, encoding) - bytes(rows * width, now);
             if 0.0 < cost && cost <= left {
                 left -= cost;
@@ -71,8 +74,30 @@ impl Widths {
         widths
     }
 
-    pub fn of(&self, part: Part) -> Option<Encoding> {
+    /// The encoding of a matrix outside the FFNs, if it gets more than four bits.
+    pub fn of_matrix(&self, spec: &Spec, layer: Option<usize>, role: Dense) -> Option<Encoding> {
+        let output = self.output.filter(|_| role == Dense::Output);
+        output.or(always(spec, role)).or_else(|| self.of((layer?, Some(role))))
+    }
+
+    /// The same for the gate and up of the FFNs in `layer`.
+    pub fn of_gate_and_up(&self, layer: usize) -> Option<Encoding> {
+        self.of((layer, None))
+    }
+
+    fn of(&self, part: Part) -> Option<Encoding> {
         self.parts.iter().rfind(|it| it.0 == part).map(|it| it.1)
+    }
+}
+
+/// The encoding that a matrix has in any pack of four bits, even without an allowance.
+fn always(spec: &Spec, role: Dense) -> Option<Encoding> {
+    match role {
+        // Nothing comes after the logits to make up for an error.
+        Dense::Output => Some(Encoding::Q8),
+        // Shared values are few, and each error in them reaches several heads.
+        Dense::Value if spec.heads.kv < spec.heads.query => Some(Encoding::Q8),
+        _ => None,
     }
 }
 
