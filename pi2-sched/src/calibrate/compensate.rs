@@ -20,7 +20,7 @@ use crate::error::{Error, expect};
 use crate::workers::{Inline, Workers, try_for_each};
 
 /// The most inputs whose correlations are modelled together, which bounds time and memory.
-const MAX_CORRELATED: usize = 2048;
+pub const MAX_CORRELATED: usize = 2048;
 
 /// Damping for each input that there is for a sample. With less, a fit learns the samples' accidents,
 /// and does worse on other text than plain rounding. They were chosen on SmolLM2-135M.

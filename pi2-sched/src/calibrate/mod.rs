@@ -33,7 +33,7 @@ mod search;
 
 use std::borrow::Cow;
 
-pub use compensate::Background;
+pub use compensate::{Background, MAX_CORRELATED};
 pub use order::Order;
 use pi2_kernels::{BundleFormat, Kernels, RowFormat};
 pub use samples::Samples;

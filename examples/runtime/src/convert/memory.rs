@@ -1,19 +1,18 @@
 //! How much memory a conversion takes, worked out before it starts.
 
 use pi2_sched::Pool;
+use pi2_sched::calibrate::MAX_CORRELATED;
 
 use super::banks::experts_at_once;
 use super::calibrated::{DRAFT_CACHE, LONGEST_ANSWER};
 use super::corpus::Sequences;
-use super::{Recipe, recipe};
+use super::{Recipe, recipe, report};
 use crate::source::Source;
 
 /// Code that has not run yet, buffers for reading and writing, and the allocator's slack.
 const MARGIN: u64 = 12 << 20;
-/// The most inputs whose correlations the calibrator holds together.
-const FITTED: u64 = 2048;
-/// The rows that it unpacks at once.
-const ROWS: u64 = 2048;
+/// An allowance for the neurons that the calibrator unpacks at once.
+const UNPACKED: u64 = 2048;
 
 /// The most bytes that converting adds to the process, as it passes `samples` through the model.
 pub(super) fn needed(source: &Source, recipe: &Recipe, samples: Option<&Sequences>) -> u64 {
@@ -44,16 +43,18 @@ pub(super) fn needed(source: &Source, recipe: &Recipe, samples: Option<&Sequence
         let (attention, ffns) = recipe::layer_weights(spec);
         draft = 2 * table + at_eight_bits(attention) + at_eight_bits(ffns).min(DRAFT_CACHE.0);
     }
-    // Floats. Each of the two models holds its hidden states, attention's products and an input.
+    // `streams` and `work` count floats. Each of the two models holds its hidden states,
+    // attention's products and an input.
     let streams = 2 * tokens * (3 * width + queries + 2 * keys);
     let (workers, has_experts) = (Pool::big_cores(), spec.router.is_some());
     // The original FFN at eight bits, and each worker's products for a run of tokens.
     let mut work = tokens * 4 * width + weights / 3 + workers as u64 * 128 * 3 * neurons;
-    work += 2 * tokens.min(1024) * neurons.min(ROWS);
+    work += 2 * tokens.min(1024) * neurons.min(UNPACKED);
     if recipe.fits(spec) {
-        let correlations = |inputs: u64| (2 * inputs + 3 * inputs.min(FITTED)) * inputs.min(FITTED);
+        let group = |inputs: u64| inputs.min(MAX_CORRELATED as u64);
+        let correlations = |inputs: u64| (2 * inputs + 3 * group(inputs)) * group(inputs);
         work += tokens * (width + neurons) + correlations(neurons.max(width).max(queries));
-        work += workers as u64 * 256 * (tokens + 6 * neurons.max(width).min(FITTED));
+        work += workers as u64 * 256 * (tokens + 6 * group(neurons.max(width)));
     }
     if recipe.predicts(spec) {
         work += 4 * width * width;
@@ -64,7 +65,8 @@ pub(super) fn needed(source: &Source, recipe: &Recipe, samples: Option<&Sequence
         (at_once * work + u64::from(has_experts) * 2 * tokens * width, at_once * bank);
     let layer = 4 * (streams + work) + bank.max(4 * (queries + 2 * keys) * width);
     let held_out = tokens - samples.fitted() as u64;
-    let loss = table + 4 * (2 * tokens * width + vocabulary.min(ROWS) * (width + 2 * held_out));
+    let rows = vocabulary.min(report::ROWS as u64);
+    let loss = table + 4 * (2 * tokens * width + rows * (width + 2 * held_out));
     let most = layer.max(loss).max(draft);
     MARGIN + most + most / 10
 }

@@ -8,6 +8,9 @@ use crate::pack::Quantized;
 use crate::size::Size;
 use crate::source::Tensor;
 
+/// The rows of the output matrix that are held in `f32` at a time.
+pub(super) const ROWS: usize = 2048;
+
 /// What calibration measured.
 #[derive(Clone, Debug)]
 pub struct Report {
@@ -86,7 +89,6 @@ impl Loss {
         rounded: &Quantized,
         [original, packed]: [&[f32]; 2],
     ) -> Result<Self> {
-        const ROWS: usize = 2048;
         let (format, width) = (rounded.format, exact.width());
         let mut positions = vec![Position::default(); original.len() / width];
         for (first, bytes) in (0..).step_by(ROWS).zip(rounded.bytes.chunks(ROWS * format.bytes())) {
