@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::source::{first_bytes, read_json, refuse_lfs_pointer};
+use super::file::{first_bytes, read_json, refuse_lfs_pointer};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 

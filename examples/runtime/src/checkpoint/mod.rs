@@ -8,12 +8,12 @@
 //! several threads can share one checkpoint.
 
 mod extent;
+mod file;
 pub mod gguf;
 mod identity;
 mod json;
 pub(crate) mod layout;
 mod safetensors;
-mod source;
 mod tensor;
 
 use std::collections::BTreeMap;
@@ -26,10 +26,10 @@ use serde_json::Value;
 pub(crate) use self::safetensors::read_config;
 use crate::text::{TextFiles, Tokenizer};
 pub use extent::Extent;
+use file::WeightFile;
+pub(crate) use file::{read_json, refuse_lfs_pointer};
 pub use identity::Stamp;
 use layout::Layout;
-use source::Source;
-pub(crate) use source::{read_json, refuse_lfs_pointer};
 use tensor::Tensor;
 pub use tensor::TensorType;
 
@@ -44,7 +44,7 @@ pub struct Checkpoint {
 /// What each format's reader produces.
 struct Contents {
     config: Value,
-    files: Vec<Source>,
+    files: Vec<WeightFile>,
     tensors: BTreeMap<String, Tensor>,
     text: TextSource,
 }

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
 
-use super::source::{Source, read_json};
+use super::file::{WeightFile, read_json};
 use super::tensor::{MAX_TENSORS, RowOrder, Tensor, TensorType};
 use super::{Contents, TextSource};
 use crate::spec::Spec;
@@ -30,12 +30,12 @@ const STACKED: [(&str, &[&str]); 4] = [
 
 pub(super) fn open(folder: &Path, shards: &[String]) -> Result<Contents> {
     let config = read_config(folder)?;
-    let mut files: Vec<Source> = Vec::new();
+    let mut files: Vec<WeightFile> = Vec::new();
     let mut tensors = BTreeMap::new();
     for shard in shards {
         let path = folder.join(shard);
         ensure!(path.exists(), "the shard {} is missing; download it", path.display());
-        let source = Source::open(&path)?;
+        let source = WeightFile::open(&path)?;
         let (header, start) = read_header(&source)?;
         for (name, info) in BTreeMap::from_iter(header.tensors()) {
             let kind = match info.dtype {
@@ -63,7 +63,9 @@ pub(super) fn open(folder: &Path, shards: &[String]) -> Result<Contents> {
                 order: RowOrder::Same,
             };
             let is_gpt2 = config["model_type"] == "gpt2";
-            for (name, tensor) in if is_gpt2 { turn(name, tensor) } else { unstack(name, tensor) } {
+            for (name, tensor) in
+                if is_gpt2 { transpose_gpt2(name, tensor) } else { unstack(name, tensor) }
+            {
                 if let Some(earlier) = tensors.insert(name.clone(), tensor) {
                     bail!(
                         "the tensor {name:?} is in both {} and {source}; download the model again",
@@ -102,7 +104,7 @@ fn unstack(name: String, tensor: Tensor) -> Box<dyn Iterator<Item = (String, Ten
 
 /// Gives GPT-2's tensors the usual shapes. It stores a matrix with a row for each input, has query, key and
 /// value side by side, and saves its causal mask.
-fn turn(name: String, tensor: Tensor) -> Box<dyn Iterator<Item = (String, Tensor)>> {
+fn transpose_gpt2(name: String, tensor: Tensor) -> Box<dyn Iterator<Item = (String, Tensor)>> {
     if [".attn.bias", ".attn.masked_bias"].iter().any(|mask| name.ends_with(mask)) {
         return Box::new(std::iter::empty());
     }
@@ -145,7 +147,7 @@ pub(crate) fn read_config(folder: &Path) -> Result<Value> {
 }
 
 /// Returns the header and where the data start.
-fn read_header(source: &Source) -> Result<(Metadata, u64)> {
+fn read_header(source: &WeightFile) -> Result<(Metadata, u64)> {
     let mut length = [0; 8];
     source.read_at(0, &mut length)?;
     let length = u64::from_le_bytes(length);

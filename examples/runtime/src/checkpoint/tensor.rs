@@ -7,7 +7,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use pi2_kernels::{Encoding, RowFormat};
 
-use super::source::Source;
+use super::file::WeightFile;
 
 /// Ten times the tensors of Qwen3's largest mixture, once its experts are unstacked.
 pub(super) const MAX_TENSORS: usize = 400_000;
@@ -168,7 +168,7 @@ impl Tensor {
     /// Fills `bytes` with whole rows, starting at `first`.
     pub(super) fn read_rows(
         &self,
-        source: &Source,
+        source: &WeightFile,
         first: usize,
         row_bytes: usize,
         bytes: &mut [u8],

@@ -56,20 +56,20 @@ pub(super) struct Args {
 }
 
 /// A text that is still to be read, and its name.
-type Source = (Blocks<Box<dyn Read>>, String);
+type Unread = (Blocks<Box<dyn Read>>, String);
 
 /// The prompt is read once, though a damaged pack makes the command start again.
 struct Input {
-    sources: Cell<Vec<Source>>,
+    sources: Cell<Vec<Unread>>,
     text: OnceCell<String>,
 }
 
-fn source(name: &str, open: impl FnOnce() -> io::Result<Box<dyn Read>>) -> Result<Source> {
+fn source(name: &str, open: impl FnOnce() -> io::Result<Box<dyn Read>>) -> Result<Unread> {
     let blocks = open().map_err(Into::into).and_then(Blocks::new);
     Ok((blocks.with_context(|| format!("cannot read {name}"))?, name.to_owned()))
 }
 
-fn standard_input() -> Result<Source> {
+fn standard_input() -> Result<Unread> {
     source("standard input", || Ok(Box::new(io::stdin())))
 }
 
@@ -83,7 +83,7 @@ impl Args {
     }
 
     /// Opens the texts that were asked for, so that a mistake shows before any conversion.
-    fn sources(&self) -> Result<Vec<Source>> {
+    fn sources(&self) -> Result<Vec<Unread>> {
         if self.prompt.is_none() && self.file.is_none() && io::stdin().is_terminal() {
             return Err(Stop::Usage("give a prompt, or use `pi2 chat`").into());
         }
@@ -96,7 +96,7 @@ impl Args {
 
     /// The argument, the file and standard input, with an empty line between them. It stops
     /// reading soon after `most` bytes.
-    fn text(&self, mut sources: Vec<Source>, most: usize) -> Result<String> {
+    fn text(&self, mut sources: Vec<Unread>, most: usize) -> Result<String> {
         if !self.needs_standard_input() && piped::has_text(self.file.as_deref()) {
             sources.push(standard_input()?);
         }

@@ -7,8 +7,8 @@ use pi2_kernels::{BundleFormat, Encoding};
 use pi2_sched::calibrate::{Background, Calibrator, Samples};
 use pi2_sched::{Bank, Inline, Route, Workers, for_each};
 
-use super::layer::{Aim, Layer, Pair, Streams, length, lengths, relative, shared_prefix};
-use super::stream::Question;
+use super::layer::{Layer, Objective, Pair, Streams, length, lengths, relative, shared_prefix};
+use super::stream::Operand;
 use super::widen::MASSIVE;
 use super::{Recipe, Rounding};
 use crate::source::{BankWeights, Source, SourceBank};
@@ -35,7 +35,7 @@ struct Fitter<'a> {
     calibrator: Calibrator<'a>,
     workers: &'a dyn Workers,
     /// The inputs of the original model and of the pack, and how many of their tokens are fitted to.
-    asked: &'a Pair<Question>,
+    operands: &'a Pair<Operand>,
     fitted: usize,
     /// Whether earlier layers have left any of the banks that may be widened for massive activations.
     may_widen: bool,
@@ -61,7 +61,7 @@ impl Layer<'_> {
     /// Writes the layer's banks, and returns the FFN's output in each model.
     pub(super) fn feed_forward(
         &mut self,
-        asked: &Pair<Question>,
+        operands: &Pair<Operand>,
         streams: &Streams,
     ) -> Result<Pair<Vec<f32>>> {
         let Self { source, recipe, index, calibrator, workers, .. } = *self;
@@ -73,7 +73,7 @@ impl Layer<'_> {
             layer: index,
             calibrator,
             workers,
-            asked,
+            operands,
             fitted: self.fitted[0],
             may_widen: widened.count() < recipe.widths.massive_banks,
         };
@@ -84,7 +84,7 @@ impl Layer<'_> {
         };
 
         let shared = fitter.shared(streams)?;
-        let mut outputs = [(); 2].map(|()| vec![0.0; asked[0].x.len()]);
+        let mut outputs = [(); 2].map(|()| vec![0.0; operands[0].x.len()]);
         let at_once = experts_at_once(3 * spec.layers[index].neurons * spec.width, workers.count());
         let (fitter, batch) = match at_once {
             1 => (fitter, 1),
@@ -119,7 +119,7 @@ impl Layer<'_> {
 
 impl Fitter<'_> {
     fn dense(&self, streams: &Streams) -> Result<(Bank, Pair<Vec<f32>>)> {
-        let ([original, packed], source) = (self.asked, self.source.bank(self.layer, 0));
+        let ([original, packed], source) = (self.operands, self.source.bank(self.layer, 0));
         let (format, width) = (self.recipe.format(&source)?, self.source.spec().width);
         let samples = (Samples::new(&packed.x).predictor_inputs(packed.residual.as_deref()))
             .hold_out(packed.x.len() / width - self.fitted);
@@ -128,13 +128,13 @@ impl Fitter<'_> {
             None => {
                 let weights = source.read(self.workers)?;
                 let exact = self.exact(format, &weights, &original.x, self.fitted)?;
-                let aim = Aim::new(streams, &exact, self.source.spec());
+                let objective = Objective::new(streams, &exact, self.source.spec());
                 let most = lengths(&exact, width).0.into_iter().fold(0.0, f32::max);
-                let format = self.widened(format, most / aim.usual)?;
+                let format = self.widened(format, most / objective.usual)?;
                 let samples = samples
                     .original(&original.x[..])
-                    .targets(&aim.targets[..])
-                    .importance(&aim.importance[..]);
+                    .targets(&objective.targets[..])
+                    .importance(&objective.importance[..]);
                 let held_out = &original.x[self.fitted * width..];
                 (self.round((&source, format), &weights, (samples, held_out))?, Some(exact))
             }
@@ -145,7 +145,7 @@ impl Fitter<'_> {
             Some(exact) => exact,
             // The bank is the original, so only the tokens at which the two models have parted are left.
             None => {
-                let same = shared_prefix(self.asked, width).min(self.fitted) * width;
+                let same = shared_prefix(self.operands, width).min(self.fitted) * width;
                 [&output[..same], &self.calibrator.run_bank(&bank, &original.x[same..])?].concat()
             }
         };
@@ -153,7 +153,7 @@ impl Fitter<'_> {
     }
 
     fn shared(&self, streams: &Streams) -> Result<Shared> {
-        let ([_, packed], spec) = (self.asked, self.source.spec());
+        let ([_, packed], spec) = (self.operands, self.source.spec());
         let mut lacking = streams.original.residual(spec.residual_scale);
         let (lengths, usual) = lengths(&lacking, spec.width);
         let importance: Vec<f32> = lengths.iter().map(|&length| relative(usual, length)).collect();
@@ -169,12 +169,12 @@ impl Fitter<'_> {
     }
 
     fn expert(&self, expert: usize, shared: &Shared) -> Result<Expert> {
-        let ([original, packed], source) = (self.asked, self.source.bank(self.layer, expert));
+        let ([original, packed], source) = (self.operands, self.source.bank(self.layer, expert));
         let (format, weights) = (self.recipe.format(&source)?, source.read(self.workers)?);
         let (width, tokens) = (format.width(), shared.lengths.len());
-        let [exact_routes, routes] = self.asked.each_ref().map(|question| {
+        let [exact_routes, routes] = self.operands.each_ref().map(|operand| {
             Vec::from_iter(
-                question.routes.iter().filter(|route| route.expert as usize == expert).copied(),
+                operand.routes.iter().filter(|route| route.expert as usize == expert).copied(),
             )
         });
         let chosen = tokens_of(&routes);
@@ -225,7 +225,7 @@ impl Fitter<'_> {
         let residual =
             |tokens: &[usize]| packed.residual.as_ref().map(|it| gather(it, width, tokens));
         let ([exact_x, x], shown_residual) =
-            (self.asked.each_ref().map(|it| gather(&it.x, width, &shown)), residual(&shown));
+            (self.operands.each_ref().map(|it| gather(&it.x, width, &shown)), residual(&shown));
         let samples = (Samples::new(&x).original(&exact_x[..]).targets(&targets[..]))
             .importance(&importance[..])
             .background(shared.background.as_ref())

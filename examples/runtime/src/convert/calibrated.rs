@@ -10,7 +10,7 @@ use pi2_sched::calibrate::Calibrator;
 use super::corpus::Sequences;
 use super::layer::{Layer, Streams};
 use super::report::{Loss, Report};
-use super::stream::{Stage, Stream};
+use super::stream::{Scratch, Stream};
 use super::{Recipe, plain};
 use crate::attention::KvCache;
 use crate::disk;
@@ -39,7 +39,7 @@ pub(super) fn write(
     let calibrator = Calibrator::new(&pool).sparsity(recipe.sparsity).order(recipe.order.into());
     let longest = inputs.iter().map(Sequences::longest).max().unwrap_or(1);
     let stacks = [source.stack_vectors(Stack::Encoder)?, source.stack_vectors(Stack::Decoder)?];
-    let mut stage = Stage {
+    let mut scratch = Scratch {
         workers: &pool,
         forward: Forward::new(spec, stacks.clone(), Math::detect(), longest, longest)?,
         cache: KvCache::new(1, spec.heads, longest)?,
@@ -59,7 +59,7 @@ pub(super) fn write(
     for ((&stack, sequences), mut hidden) in spec.stacks().iter().zip(inputs).zip(embedded) {
         pack.vectors(Owner::Stack(stack), &stacks[stack as usize])?;
         for hidden in hidden.iter_mut().flat_map(|it| by_sequence(it, sequences, spec.width)) {
-            stage.forward.begin(stack, 0, hidden)?;
+            scratch.forward.begin(stack, 0, hidden)?;
         }
         let [original, packed] = hidden;
         let encoded = ended.take().map(|it| (it.original, it.packed)).unzip();
@@ -81,11 +81,11 @@ pub(super) fn write(
                 banks,
                 bar: &bar,
             };
-            let converted = layer.convert(&mut stage, &mut streams);
+            let converted = layer.convert(&mut scratch, &mut streams);
             converted.with_context(|| format!("cannot convert layer {index}"))?;
         }
-        stage.forward.finish(stack, &mut streams.original.hidden)?;
-        stage.forward.finish(stack, &mut streams.packed.hidden)?;
+        scratch.forward.finish(stack, &mut streams.original.hidden)?;
+        scratch.forward.finish(stack, &mut streams.packed.hidden)?;
         ended = Some(streams);
     }
 

@@ -11,7 +11,7 @@ use pi2_kernels::RowFormat;
 use pi2_sched::calibrate::{Calibrator, Samples};
 use pi2_sched::{BankInfo, Workers};
 
-use super::stream::{Question, Stage, Stream};
+use super::stream::{Operand, Scratch, Stream};
 use super::{Recipe, Rounding};
 use crate::model::multiply;
 use crate::pack::{ModelWriter, Owner, Quantized};
@@ -38,32 +38,32 @@ pub(super) struct Layer<'a> {
     pub bar: &'a ProgressBar,
 }
 
-/// What both models ask at one point, and the answers in the same order.
+/// The original model's, and the pack's.
 pub(super) type Pair<T> = [T; 2];
 
 impl Layer<'_> {
-    pub fn convert(&mut self, stage: &mut Stage, streams: &mut Streams) -> Result<()> {
+    pub fn convert(&mut self, scratch: &mut Scratch, streams: &mut Streams) -> Result<()> {
         let vectors = self.source.layer_vectors(self.index)?;
         self.pack.vectors(Owner::Layer(self.index), &vectors)?;
         loop {
-            let original = streams.original.advance(stage, self.index, &vectors)?;
-            let packed = streams.packed.advance(stage, self.index, &vectors)?;
-            let Some(asked) = original.zip(packed).map(Pair::from) else { return Ok(()) };
-            let [original, packed] = match asked[0].roles.is_empty() {
-                true => self.feed_forward(&asked, streams)?.map(|output| vec![output]),
-                false => self.project(&asked, streams)?,
+            let original = streams.original.advance(scratch, self.index, &vectors)?;
+            let packed = streams.packed.advance(scratch, self.index, &vectors)?;
+            let Some(operands) = original.zip(packed).map(Pair::from) else { return Ok(()) };
+            let [original, packed] = match operands[0].roles.is_empty() {
+                true => self.feed_forward(&operands, streams)?.map(|output| vec![output]),
+                false => self.project(&operands, streams)?,
             };
-            streams.original.answer(&asked[0], original);
-            streams.packed.answer(&asked[1], packed);
+            streams.original.supply(&operands[0], original);
+            streams.packed.supply(&operands[1], packed);
         }
     }
 
     fn project(
         &mut self,
-        asked: &Pair<Question>,
+        operands: &Pair<Operand>,
         streams: &Streams,
     ) -> Result<Pair<Vec<Vec<f32>>>> {
-        let [original, packed] = asked;
+        let [original, packed] = operands;
         let fitted = self.fitted[usize::from(original.roles[0] == Dense::CrossKey)];
         let (mut exact, mut rounded, mut inexact) = (Vec::new(), Vec::new(), Vec::new());
         for &role in &original.roles {
@@ -91,13 +91,13 @@ impl Layer<'_> {
         }
 
         if let Some((_, format, _)) = inexact.first() {
-            let aim = exact[0]
+            let objective = exact[0]
                 .as_ref()
                 .filter(|_| original.is_added())
-                .map(|exact| Aim::new(streams, exact, self.source.spec()));
+                .map(|exact| Objective::new(streams, exact, self.source.spec()));
             let samples = (Samples::new(&packed.x).original(&original.x[..]))
-                .targets(aim.as_ref().map(|aim| &aim.targets[..]))
-                .importance(aim.as_ref().map(|aim| &aim.importance[..]))
+                .targets(objective.as_ref().map(|objective| &objective.targets[..]))
+                .importance(objective.as_ref().map(|objective| &objective.importance[..]))
                 .hold_out(packed.x.len() / format.width() - fitted);
             let matrices: Vec<_> =
                 inexact.iter().map(|(_, format, it)| (*format, &it[..])).collect();
@@ -115,7 +115,7 @@ impl Layer<'_> {
         // A matrix that was copied is the original, so only the tokens at which the models have parted are left.
         let copied = |matrix: &Quantized, products: &[f32]| {
             let (width, rows) = (matrix.format.width(), matrix.matrix()?.rows());
-            let same = shared_prefix(asked, width);
+            let same = shared_prefix(operands, width);
             anyhow::Ok(
                 [
                     &products[..same * rows],
@@ -132,12 +132,12 @@ impl Layer<'_> {
 }
 
 /// How many of their first tokens, each `width` wide, the two models still have alike.
-pub(super) fn shared_prefix([original, packed]: &Pair<Question>, width: usize) -> usize {
+pub(super) fn shared_prefix([original, packed]: &Pair<Operand>, width: usize) -> usize {
     original.x.chunks(width).zip(packed.x.chunks(width)).take_while(|(a, b)| a == b).count()
 }
 
-/// What to ask of a product that is added to the hidden states.
-pub(super) struct Aim {
+/// The targets for a product that is added to the hidden states, and how much each token counts.
+pub(super) struct Objective {
     /// What would make the pack's hidden states the original's.
     pub targets: Vec<f32>,
     pub importance: Vec<f32>,
@@ -145,7 +145,7 @@ pub(super) struct Aim {
     pub usual: f32,
 }
 
-impl Aim {
+impl Objective {
     pub fn new(streams: &Streams, exact: &[f32], spec: &Spec) -> Self {
         let mut targets = streams.original.residual(spec.residual_scale);
         targets.iter_mut().zip(exact).for_each(|(sum, added)| *sum += added);

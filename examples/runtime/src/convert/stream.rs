@@ -1,7 +1,7 @@
 //! Every sample's hidden states, taken through a layer one product at a time.
 //!
 //! A matrix can be rounded only once all its inputs are known, but the forward pass runs one
-//! sequence from start to end. So it is replayed: known products are answered from memory, and at
+//! sequence from start to end. So it is replayed: known products come from memory, and at
 //! the first unknown one its input is noted and the pass given up.
 
 use std::ops::Range;
@@ -14,9 +14,9 @@ use crate::attention::KvCache;
 use crate::model::{FfnInput, Forward, Products, Step};
 use crate::spec::{Dense, Vectors};
 
-/// A product that a layer waits for, with its input for every token.
+/// The input, for every token, of the product that a layer waits for.
 #[derive(Default)]
-pub(super) struct Question {
+pub(super) struct Operand {
     /// The matrices to multiply by; none for the FFN.
     pub roles: Vec<Dense>,
     pub x: Vec<f32>,
@@ -26,20 +26,20 @@ pub(super) struct Question {
     pub routes: Vec<Route>,
 }
 
-impl Question {
-    /// Whether its answer is added to the hidden states.
+impl Operand {
+    /// Whether the product is added to the hidden states.
     pub fn is_added(&self) -> bool {
         matches!(self.roles[..], [] | [Dense::Out | Dense::CrossOut])
     }
 }
 
-struct Answer {
+struct Product {
     outputs: Vec<Vec<f32>>,
     is_added: bool,
 }
 
-/// What the streams share.
-pub(super) struct Stage<'a> {
+/// The working memory that the streams share.
+pub(super) struct Scratch<'a> {
     pub workers: &'a dyn Workers,
     pub forward: Forward,
     pub cache: KvCache,
@@ -54,34 +54,34 @@ pub(super) struct Stream {
     spans: Vec<Range<usize>>,
     /// The encoder's stream, once it has ended.
     encoded: Option<Box<Stream>>,
-    answers: Vec<Answer>,
+    known: Vec<Product>,
 }
 
 impl Stream {
     pub fn new(sequences: &Sequences, hidden: Vec<f32>, encoded: Option<Self>) -> Self {
         let (spans, encoded) = (sequences.spans.clone(), encoded.map(Box::new));
-        Self { hidden, spans, encoded, answers: Vec::new() }
+        Self { hidden, spans, encoded, known: Vec::new() }
     }
 
-    /// Runs `layer` as far as its answers go. Without a question, the layer is done.
+    /// Runs `layer` as far as its products are known, and returns the input of the next, if any.
     pub fn advance(
         &mut self,
-        stage: &mut Stage,
+        scratch: &mut Scratch,
         layer: usize,
         vectors: &Vectors,
-    ) -> Result<Option<Question>> {
-        let width = stage.width;
+    ) -> Result<Option<Operand>> {
+        let width = scratch.width;
         let floats = |span: &Range<usize>| span.start * width..span.end * width;
         let mut replay = Replay {
-            answers: self
-                .answers
+            known: self
+                .known
                 .iter()
                 .map(|it| it.outputs.iter().map(Vec::as_slice).collect())
                 .collect(),
             next: 0,
             first_token: 0,
-            question: None,
-            keeps_residual: stage.keeps_residual,
+            operand: None,
+            keeps_residual: scratch.keeps_residual,
         };
         for (index, span) in self.spans.iter().enumerate() {
             (replay.next, replay.first_token) = (0, span.start as u32);
@@ -89,61 +89,61 @@ impl Stream {
             let mut run = || {
                 let mut memory = None;
                 if let Some(encoded) = &self.encoded {
-                    let (span, mut cache) = (&encoded.spans[index], stage.memory.layer(0));
-                    stage.forward.remember(
+                    let (span, mut cache) = (&encoded.spans[index], scratch.memory.layer(0));
+                    scratch.forward.remember(
                         &mut replay,
                         &encoded.hidden[floats(span)],
                         &mut cache,
                     )?;
                     memory = Some((cache, span.len()));
                 }
-                let (products, cache) = (&mut replay, stage.cache.layer(0));
+                let (products, cache) = (&mut replay, scratch.cache.layer(0));
                 let step = Step { layer, vectors, products, cache, memory, start: 0, skip: 0 };
-                stage.forward.layer(stage.workers, step, &mut hidden)
+                scratch.forward.layer(scratch.workers, step, &mut hidden)
             };
             match run() {
                 Ok(()) => self.hidden[floats(span)].copy_from_slice(&hidden),
-                Err(error) if error.is::<Unanswered>() => {}
+                Err(error) if error.is::<Unknown>() => {}
                 Err(error) => return Err(error),
             }
         }
-        let question = replay.question;
-        if question.is_none() {
-            self.answers.clear();
+        let operand = replay.operand;
+        if operand.is_none() {
+            self.known.clear();
         }
-        Ok(question)
+        Ok(operand)
     }
 
-    /// Gives `question` its answer: an output for each role, or the FFN's.
-    pub fn answer(&mut self, question: &Question, outputs: Vec<Vec<f32>>) {
-        self.answers.push(Answer { outputs, is_added: question.is_added() });
+    /// Supplies the product of `operand`: an output for each role, or the FFN's.
+    pub fn supply(&mut self, operand: &Operand, outputs: Vec<Vec<f32>>) {
+        self.known.push(Product { outputs, is_added: operand.is_added() });
     }
 
     /// The hidden states with what the layer has added so far, apart from biases. They are in the
     /// units of what is added, which the model multiplies by `scale`.
     pub fn residual(&self, scale: f32) -> Vec<f32> {
         let mut sum: Vec<f32> = self.hidden.iter().map(|value| value / scale).collect();
-        for answer in self.answers.iter().filter(|answer| answer.is_added) {
-            sum.iter_mut().zip(&answer.outputs[0]).for_each(|(sum, added)| *sum += added);
+        for product in self.known.iter().filter(|product| product.is_added) {
+            sum.iter_mut().zip(&product.outputs[0]).for_each(|(sum, added)| *sum += added);
         }
         sum
     }
 }
 
 struct Replay<'a> {
-    /// What is left of each answer's outputs for the sequences to come.
-    answers: Vec<Vec<&'a [f32]>>,
+    /// What is left of each product's outputs for the sequences to come.
+    known: Vec<Vec<&'a [f32]>>,
     next: usize,
     first_token: u32,
-    question: Option<Question>,
+    operand: Option<Operand>,
     keeps_residual: bool,
 }
 
 impl Replay<'_> {
-    /// Fills `outputs` from the next answer, if there is one.
+    /// Fills `outputs` from the next product, if there is one.
     fn recall<'o>(&mut self, outputs: impl Iterator<Item = &'o mut [f32]>) -> bool {
-        let Some(answer) = self.answers.get_mut(self.next) else { return false };
-        for (out, rest) in outputs.zip(answer) {
+        let Some(product) = self.known.get_mut(self.next) else { return false };
+        for (out, rest) in outputs.zip(product) {
             out.copy_from_slice(&rest[..out.len()]);
             *rest = &rest[out.len()..];
         }
@@ -157,34 +157,32 @@ impl Products for Replay<'_> {
         if self.recall(outputs.iter_mut().map(|(_, out)| &mut **out)) {
             return Ok(());
         }
-        let question = self.question.get_or_insert_default();
-        question.roles = outputs.iter().map(|(role, _)| *role).collect();
-        question.x.extend_from_slice(x);
-        bail!(Unanswered)
+        let operand = self.operand.get_or_insert_default();
+        operand.roles = outputs.iter().map(|(role, _)| *role).collect();
+        operand.x.extend_from_slice(x);
+        bail!(Unknown)
     }
 
     fn feed_forward(&mut self, input: &FfnInput, out: &mut [f32]) -> Result<()> {
         if self.recall([out].into_iter()) {
             return Ok(());
         }
-        let question = self.question.get_or_insert_default();
-        question.x.extend_from_slice(input.x);
+        let operand = self.operand.get_or_insert_default();
+        operand.x.extend_from_slice(input.x);
         if self.keeps_residual {
-            question.residual.get_or_insert_default().extend_from_slice(input.residual);
+            operand.residual.get_or_insert_default().extend_from_slice(input.residual);
         }
         let routes = input.routes.unwrap_or_default().iter();
-        question
-            .routes
-            .extend(routes.map(|it| Route { token: it.token + self.first_token, ..*it }));
-        bail!(Unanswered)
+        operand.routes.extend(routes.map(|it| Route { token: it.token + self.first_token, ..*it }));
+        bail!(Unknown)
     }
 }
 
 /// Ends a pass at a product that is not known yet.
 #[derive(Debug)]
-struct Unanswered;
+struct Unknown;
 
-impl std::fmt::Display for Unanswered {
+impl std::fmt::Display for Unknown {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str("a product is not known yet")
     }

@@ -46,7 +46,7 @@ pub struct Tokenizer {
 
 /// The parts of `tokenizer.json` that matter. Padding and truncation are left out on purpose.
 #[derive(Deserialize)]
-struct Spec<'a> {
+struct TokenizerJson<'a> {
     #[serde(borrow)]
     model: &'a RawValue,
     #[serde(default)]
@@ -64,12 +64,12 @@ impl Tokenizer {
     pub fn new(mut files: TextFiles) -> Result<Self> {
         let json = std::mem::take(&mut files.tokenizer);
         let load = || {
-            let spec: Spec = serde_json::from_str(&json)?;
-            let model = Model::new(spec.model.get())?;
+            let parts: TokenizerJson = serde_json::from_str(&json)?;
+            let model = Model::new(parts.model.get())?;
             let (normalizer, words) =
-                (steps::load(spec.normalizer)?, steps::load(spec.pre_tokenizer)?);
-            let encoder = Encoder::new(model, spec.added_tokens, normalizer, words)?;
-            anyhow::Ok(Self { encoder, decoder: steps::load(spec.decoder)?, files, time: None })
+                (steps::load(parts.normalizer)?, steps::load(parts.pre_tokenizer)?);
+            let encoder = Encoder::new(model, parts.added_tokens, normalizer, words)?;
+            anyhow::Ok(Self { encoder, decoder: steps::load(parts.decoder)?, files, time: None })
         };
         let mut tokenizer = load().map_err(|error| {
             // The library's messages quote the file.

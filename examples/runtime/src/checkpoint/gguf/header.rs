@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::checkpoint::TensorType;
-use crate::checkpoint::source::{Source, first_bytes};
+use crate::checkpoint::file::{WeightFile, first_bytes};
 
 /// The memory that a header may take. Llama 3's 400,000 tokens and merges take a third of it.
 const MAX_MEMORY: u64 = 64 << 20;
@@ -145,7 +145,7 @@ impl Header {
     /// # Errors
     /// The file is unreadable, truncated or malformed, or has a tensor of an unsupported type.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::read(&Source::open(path.as_ref())?)?.0)
+        Ok(Self::read(&WeightFile::open(path.as_ref())?)?.0)
     }
 
     /// Reads a header from the start of a stream.
@@ -154,7 +154,7 @@ impl Header {
     }
 
     /// Returns the header and each tensor's place in the file.
-    pub(super) fn read(source: &Source) -> Result<(Self, Vec<Range<u64>>)> {
+    pub(super) fn read(source: &WeightFile) -> Result<(Self, Vec<Range<u64>>)> {
         let parsed =
             source.read_start(|input| Parser { input, at: 0, budget: MAX_MEMORY }.header());
         let (header, extents) = parsed.with_context(|| format!("cannot use {source}"))?;

@@ -22,7 +22,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::source::Source;
+use super::file::WeightFile;
 use super::tensor::{RowOrder, Tensor};
 use super::{Contents, TextSource};
 use crate::spec::Spec;
@@ -38,7 +38,7 @@ pub(super) fn open(folder: &Path, parts: &[String]) -> Result<Contents> {
     for (file, part) in parts.iter().enumerate() {
         let path = folder.join(part);
         ensure!(path.exists(), "the part {} is missing; download it", path.display());
-        let source = Source::open(&path)?;
+        let source = WeightFile::open(&path)?;
         let (mut header, extents) = Header::read(&source)?;
         let number =
             |key, default| header.metadata.get(key).and_then(Value::int).unwrap_or(default);

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::pieces::Pieces;
-use super::{Spec, Text, for_each_entry};
+use super::{ModelJson, Text, for_each_entry};
 
 pub(in crate::text) struct Bpe {
     pub(super) pieces: Pieces,
@@ -42,11 +42,11 @@ struct Symbol {
 }
 
 impl Bpe {
-    pub(super) fn new(spec: &Spec, pairs: &RawValue) -> Result<Self> {
+    pub(super) fn new(parts: &ModelJson, pairs: &RawValue) -> Result<Self> {
         let mut pieces = Pieces::default();
-        for_each_entry(spec.vocab, |text, id| pieces.insert(id, text))?;
+        for_each_entry(parts.vocab, |text, id| pieces.insert(id, text))?;
         pieces.index();
-        spec.repeated.iter().try_for_each(|(id, text)| pieces.insert(*id, text))?;
+        parts.repeated.iter().try_for_each(|(id, text)| pieces.insert(*id, text))?;
 
         let mut merges = HashMap::with_capacity(pieces.len());
         let mut rank = 0;
@@ -65,11 +65,11 @@ impl Bpe {
         })?;
 
         Ok(Self {
-            unknown: spec.unk_token.as_ref().and_then(|text| pieces.id(text)),
-            fuse_unknown: spec.fuse_unk == Some(true),
-            byte_fallback: spec.byte_fallback == Some(true),
-            whole_words: spec.ignore_merges == Some(true),
-            keep_gaps: spec.keep_gaps == Some(true),
+            unknown: parts.unk_token.as_ref().and_then(|text| pieces.id(text)),
+            fuse_unknown: parts.fuse_unk == Some(true),
+            byte_fallback: parts.byte_fallback == Some(true),
+            whole_words: parts.ignore_merges == Some(true),
+            keep_gaps: parts.keep_gaps == Some(true),
             pieces,
             merges,
         })

@@ -28,7 +28,7 @@ pub(super) enum Model {
 
 /// The `model` of a `tokenizer.json`, with its two large parts left unparsed.
 #[derive(Deserialize)]
-struct Spec<'a> {
+struct ModelJson<'a> {
     #[serde(borrow)]
     vocab: &'a RawValue,
     #[serde(borrow)]
@@ -53,19 +53,19 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl Model {
     pub(super) fn new(json: &str) -> Result<Self> {
-        let spec: Spec = serde_json::from_str(json)?;
-        let affixes = [&spec.continuing_subword_prefix, &spec.end_of_word_suffix];
+        let parts: ModelJson = serde_json::from_str(json)?;
+        let affixes = [&parts.continuing_subword_prefix, &parts.end_of_word_suffix];
         let plain = affixes.into_iter().flatten().all(String::is_empty);
         // Old files have no `type`.
-        Ok(match spec.merges {
+        Ok(match parts.merges {
             Some(merges) => {
                 ensure!(plain, "BPE with word prefixes or suffixes is not supported");
-                Self::Bpe(Bpe::new(&spec, merges)?)
+                Self::Bpe(Bpe::new(&parts, merges)?)
             }
-            None if spec.vocab.get().starts_with('[') => Self::Unigram(Unigram::new(&spec)?),
+            None if parts.vocab.get().starts_with('[') => Self::Unigram(Unigram::new(&parts)?),
             None => Self::Library(
                 serde_json::from_str(json).context("unknown kind of model")?,
-                spec.unk_token,
+                parts.unk_token,
             ),
         })
     }

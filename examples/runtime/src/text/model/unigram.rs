@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::pieces::Pieces;
-use super::{Spec, Text, for_each_entry};
+use super::{ModelJson, Text, for_each_entry};
 
 /// How far below the worst token SentencePiece scores an unknown character.
 const UNKNOWN_PENALTY: f64 = 10.0;
@@ -26,18 +26,18 @@ struct Step {
 }
 
 impl Unigram {
-    pub(super) fn new(spec: &Spec) -> Result<Self> {
+    pub(super) fn new(parts: &ModelJson) -> Result<Self> {
         let (mut pieces, mut scores, mut longest) = (Pieces::default(), Vec::new(), 0);
-        for_each_entry(spec.vocab, |_, (Text(text), score): (Text, f64)| {
+        for_each_entry(parts.vocab, |_, (Text(text), score): (Text, f64)| {
             longest = text.len().max(longest);
             scores.push(score);
             pieces.insert(scores.len() - 1, &text)
         })?;
         pieces.index();
         Ok(Self {
-            unknown: spec.unk_id.filter(|&id| (id as usize) < pieces.len()),
+            unknown: parts.unk_id.filter(|&id| (id as usize) < pieces.len()),
             unknown_score: scores.iter().copied().fold(0.0, f64::min) - UNKNOWN_PENALTY,
-            byte_fallback: spec.byte_fallback == Some(true),
+            byte_fallback: parts.byte_fallback == Some(true),
             pieces,
             scores,
             longest,

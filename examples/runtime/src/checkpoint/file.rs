@@ -20,7 +20,7 @@ const MAX_JSON_BYTES: u64 = 32 << 20;
 const HEADER_STEP: usize = 256 << 10;
 
 /// An open file of weights. It displays as its path.
-pub(super) struct Source {
+pub(super) struct WeightFile {
     pub file: File,
     pub len: u64,
     path: PathBuf,
@@ -30,7 +30,7 @@ pub(super) struct Source {
     reached: AtomicU64,
 }
 
-impl Source {
+impl WeightFile {
     pub(super) fn open(path: &Path) -> Result<Self> {
         refuse_lfs_pointer(path)?;
         let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
@@ -84,7 +84,7 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for WeightFile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.path.display().fmt(f)
     }
