@@ -89,11 +89,6 @@ impl Checkpoint {
         Some(self.contents.tensors.get(name)?.kind)
     }
 
-    /// The bits that each of a tensor's weights has in the file, not counting scales.
-    pub fn source_bits(&self, name: &str) -> Option<u32> {
-        self.source_type(name).map(TensorType::bits)
-    }
-
     /// Hashes the configuration, the tokenizer and every byte of every tensor, wherever they are
     /// kept.
     ///

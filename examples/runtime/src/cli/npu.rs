@@ -89,7 +89,7 @@ impl NpuArgs {
     fn share_memory(&self, model: &mut Opened) -> Result<(u64, u64)> {
         let (neurons, file) = (model.neurons(), &mut model.file);
         let spec = file.spec();
-        let banks = spec.layers.iter().map(|layer| layer.experts.unwrap_or(1) as u64).sum::<u64>();
+        let banks = spec.layers.iter().map(|layer| layer.banks() as u64).sum::<u64>();
         let working = LIBRARY + 2 * Qnn::prefill_bytes(3 * neurons * spec.width);
         let options = Options { reserved: working + SLACK, ..model.options };
         let (budget, _) = Budget::plan(file, &options)?;

@@ -96,15 +96,14 @@ pub(super) fn synth(args: &Args) -> Result<()> {
     );
     child::clear_up_on_signals()?;
     let started = Instant::now();
-    let reader = if args.gguf || path.extension().is_some_and(|it| it == "gguf") {
-        synth.write_gguf(path).map(|()| "llama-bench -m")?
-    } else {
-        let replays = "pi2 run --raw --temp 0 -n 128";
-        synth.write_pack(path).map(|()| args.routes.as_ref().map_or("pi2 bench", |_| replays))?
-    };
+    let is_gguf = args.gguf || path.extension().is_some_and(|it| it == "gguf");
+    if is_gguf { synth.write_gguf(path) } else { synth.write_pack(path) }?;
     let (size, seconds) = (Size(path.metadata()?.len()), started.elapsed().as_secs_f64());
-    let (path, prompt) = (path.display(), if reader.starts_with("pi2 run") { " a" } else { "" });
-    let command = format!("{reader} {path}{prompt}");
+    let command = match (is_gguf, &args.routes, path.display()) {
+        (true, _, path) => format!("llama-bench -m {path}"),
+        (false, Some(_), path) => format!("pi2 run --raw --temp 0 -n 128 {path} a"),
+        (false, None, path) => format!("pi2 bench {path}"),
+    };
     note(format!("wrote a synthetic model ({size}) in {seconds:.1} s; try `{command}`"));
     Ok(())
 }

@@ -57,7 +57,7 @@ impl Source {
         &self.checkpoint
     }
 
-    /// The same, for good.
+    /// The files, without the rest.
     pub fn into_checkpoint(self) -> Checkpoint {
         self.checkpoint
     }

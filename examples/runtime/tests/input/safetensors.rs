@@ -68,7 +68,7 @@ fn reads_each_float_type_whole_and_by_rows() {
     let checkpoint = Checkpoint::open(&folder).unwrap();
     for (name, bits) in [("a", 32), ("b", 16), ("c", 16)] {
         assert_eq!(checkpoint.shape(name), Some(&[3, 2][..]));
-        assert_eq!(checkpoint.source_bits(name), Some(bits));
+        assert_eq!(checkpoint.source_type(name).map(|it| it.bits()), Some(bits));
         assert_eq!(checkpoint.read(name).unwrap(), VALUES);
         assert_eq!(checkpoint.read_rows(name, 1..3).unwrap(), VALUES[2..]);
         assert!(checkpoint.read_rows(name, 3..3).unwrap().is_empty());
