@@ -214,5 +214,8 @@ fn a_pack_made_by_the_libraries_is_timed_and_planned_without_a_model() {
     assert_eq!(plan["ffn_bytes"], 9 * 256 * format.bytes());
     assert!(plan["hit_rate"].as_f64() < Some(1.0) && plan["budgets"][5]["hit_rate"] == 1.0);
     setup.pi2.error(&["bench", &path, "--memory=1M"], "the smallest that works");
+    for unheeded in ["--lock", "--trace=unwritten.json"] {
+        assert_eq!(setup.pi2.output(&["bench", &path, unheeded], "").status.code(), Some(2));
+    }
     setup.pi2.error(&["run", &path, "hi"], "no whole model");
 }

@@ -55,9 +55,10 @@ pub(super) fn bench(args: &Args, loader: &dyn Loader) -> Result<()> {
         return Err(Stop::Usage("-p and -n are both 0, which leaves nothing to measure").into());
     }
     if let Some(ffns) = Ffns::open(&args.model) {
-        if depth > 0 || loader.is_accelerated() {
+        let LoadArgs { lock, trace, .. } = &args.loading;
+        if depth > 0 || loader.is_accelerated() || *lock || trace.is_some() {
             return Err(Stop::Usage(
-                "a pack of FFNs alone is timed without a context or an accelerator",
+                "a pack of FFNs alone is timed without -d, --lock, --trace or an accelerator",
             )
             .into());
         }

@@ -18,10 +18,10 @@ pub(super) struct LoadArgs {
     pub select: Option<f32>,
     /// Keep the process out of swap, if the system allows it
     #[arg(long)]
-    lock: bool,
+    pub lock: bool,
     /// Write a timeline that Perfetto opens
     #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
+    pub trace: Option<PathBuf>,
 }
 
 impl LoadArgs {
