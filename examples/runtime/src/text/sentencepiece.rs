@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::vocabulary::{self, Kind, Piece, Spaces};
@@ -16,8 +16,14 @@ const MAX_BYTES: u64 = 32 << 20;
 pub(super) fn read(path: &Path, prefix: Option<bool>) -> Result<Value> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        "{} is over the limit of {} MiB; check that it is the right file",
+        path.display(),
+        MAX_BYTES >> 20
+    );
     let Some(mut model) = Model::parse(&bytes).filter(|model| !model.pieces.is_empty()) else {
         bail!(
             "{} is not a SentencePiece model; put the model's tokenizer.json beside it",
@@ -113,4 +119,15 @@ fn varint(bytes: &mut &[u8]) -> Option<u64> {
         }
     }
     None
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_file_over_the_limit_is_refused_and_not_cut() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(super::MAX_BYTES + 1).unwrap();
+        let error = super::read(file.path(), None).unwrap_err().to_string();
+        assert!(error.contains("over the limit of 32 MiB"), "{error}");
+    }
 }
