@@ -10,7 +10,7 @@ pub struct Config {
     pub(crate) kernels: Kernels,
     pub(crate) predictors: bool,
     pub(crate) max_batch: usize,
-    pub(crate) memory: u64,
+    pub(crate) memory: Option<u64>,
     pub(crate) cache: Option<CacheSize>,
     pub(crate) buffers: Option<usize>,
     pub(crate) hot_share: Option<f32>,
@@ -31,7 +31,7 @@ impl Default for Config {
             kernels: Kernels::detect(),
             predictors: true,
             max_batch: 128,
-            memory: u64::MAX,
+            memory: None,
             cache: None,
             buffers: None,
             hot_share: None,
@@ -62,12 +62,16 @@ impl Config {
 
     /// The most bytes for everything: predictors, scratch, read buffers and the cache. Unless it
     /// is given a size, the cache takes what is left.
+    ///
+    /// An engine that maps its own memory has a default of nine tenths of what is free at set-up, within
+    /// any container's limit (`host::default_budget`). For one that is given an arena, that is the limit.
     pub fn memory(self, bytes: u64) -> Self {
-        Self { memory: bytes, ..self }
+        Self { memory: Some(bytes), ..self }
     }
 
-    /// The bytes of bundles to keep in RAM. Zero works. The default is as many as fit. A
-    /// [mapped](crate::Footprint::is_mapped) model has no cache, whatever is asked for.
+    /// The bytes of bundles to keep in RAM. Zero works. The default is as many as fit. A size that
+    /// does not fit in [`memory`](Self::memory) is refused; one that does not fit in the default budget
+    /// is reduced. A [mapped](crate::Footprint::is_mapped) model has no cache, whatever is asked for.
     pub fn cache_bytes(self, bytes: u64) -> Self {
         Self { cache: Some(CacheSize::Bytes(bytes)), ..self }
     }

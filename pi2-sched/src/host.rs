@@ -1,11 +1,16 @@
 //! What a program needs of the system to set an engine up: a budget as its user writes it, the memory
 //! that is free, and a folder to keep things in.
 
+mod memory;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{fmt, fs, io, process};
+
+pub(crate) use memory::Reservation;
+pub use memory::{Resident, available_memory, default_budget};
 
 /// A number of bytes. As for `free` and `docker`, K, M, G and T are powers of 1024 however they
 /// are spelt.
@@ -71,72 +76,4 @@ pub(crate) fn replace(path: &Path, parts: &[&[u8]]) -> io::Result<()> {
         .and_then(|mut file| parts.iter().try_for_each(|part| file.write_all(part)))
         .and_then(|()| fs::rename(&partial, path));
     outcome.inspect_err(|_| _ = fs::remove_file(&partial))
-}
-
-/// How many more bytes the process can take without swapping or passing a container's limit. Only
-/// Linux, Android and Windows say.
-pub fn available_memory() -> Option<u64> {
-    free_memory()
-}
-
-#[cfg(not(windows))]
-fn free_memory() -> Option<u64> {
-    let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let system = field(&info, "MemAvailable:").map(|kibibytes| kibibytes << 10);
-    system.into_iter().chain(container_room()).min()
-}
-
-/// The memory that is both free and can still be committed.
-#[cfg(windows)]
-fn free_memory() -> Option<u64> {
-    /// `MEMORYSTATUSEX`. Its pairs are a total, and what is available of that.
-    #[derive(Default)]
-    #[repr(C)]
-    struct Status {
-        length: u32,
-        load: u32,
-        physical: [u64; 2],
-        commit: [u64; 2],
-        addresses: [u64; 3],
-    }
-    #[link(name = "kernel32")]
-    unsafe extern "system" {
-        fn GlobalMemoryStatusEx(status: *mut Status) -> i32;
-    }
-
-    let mut status = Status { length: size_of::<Status>() as u32, ..Status::default() };
-    // SAFETY: the call writes no more than the length that `status` states.
-    let succeeded = unsafe { GlobalMemoryStatusEx(&raw mut status) } != 0;
-    succeeded.then(|| status.physical[1].min(status.commit[1]))
-}
-
-/// The least room under any control group above this process. File pages can be reclaimed, so
-/// only anonymous memory counts as used.
-#[cfg(not(windows))]
-fn container_room() -> Option<u64> {
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let room = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let (root, limit, used) = match controllers {
-            "" => ("/sys/fs/cgroup", "memory.max", "anon"),
-            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
-            _ => return None,
-        };
-        let group = PathBuf::from([root, path].concat());
-        let rooms = group.ancestors().take_while(|it| it.starts_with(root)).filter_map(|group| {
-            let read = |name| fs::read_to_string(group.join(name)).ok();
-            let limit: u64 = read(limit)?.trim().parse().ok()?;
-            Some(limit.saturating_sub(field(&read("memory.stat")?, used)?))
-        });
-        rooms.min()
-    };
-    groups.lines().filter_map(room).min()
-}
-
-/// The number after `name` at the start of a line.
-#[cfg(not(windows))]
-fn field(text: &str, name: &str) -> Option<u64> {
-    let mut lines = text.lines().map(str::split_whitespace);
-    lines
-        .find_map(|mut words| if words.next()? == name { words.next()?.parse().ok() } else { None })
 }

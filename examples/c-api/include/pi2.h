@@ -329,10 +329,11 @@ typedef struct pi2_workers {
 
 // How an engine is set up. Only `kernels` and `exact` can change a result.
 typedef struct pi2_config {
-  // The most bytes for predictors, scratch, read buffers and cache, or zero for no limit.
-  // `pi2_engine_init` ignores it, and uses the memory that it is given.
+  // The most bytes for predictors, scratch, read buffers and cache, or zero for nine tenths of the
+  // free memory, within any container's limit. `pi2_engine_init` ignores it, and uses what it is given.
   uint64_t memory;
-  // The bytes of weights to keep in RAM, zero for as many as fit, or `PI2_CACHE_NONE`.
+  // The bytes of weights to keep in RAM, zero for as many as fit, or `PI2_CACHE_NONE`. If `memory` is
+  // zero, a size that does not fit is reduced.
   uint64_t cache_bytes;
   // The most tokens in one call, or zero for 128.
   size_t max_batch;

@@ -27,10 +27,11 @@ pub const PI2_CACHE_NONE: u64 = 1;
 /// How an engine is set up. Only `kernels` and `exact` can change a result.
 #[repr(C)]
 pub struct pi2_config {
-    /// The most bytes for predictors, scratch, read buffers and cache, or zero for no limit.
-    /// `pi2_engine_init` ignores it, and uses the memory that it is given.
+    /// The most bytes for predictors, scratch, read buffers and cache, or zero for nine tenths of the
+    /// free memory, within any container's limit. `pi2_engine_init` ignores it, and uses what it is given.
     pub memory: u64,
-    /// The bytes of weights to keep in RAM, zero for as many as fit, or `PI2_CACHE_NONE`.
+    /// The bytes of weights to keep in RAM, zero for as many as fit, or `PI2_CACHE_NONE`. If `memory` is
+    /// zero, a size that does not fit is reduced.
     pub cache_bytes: u64,
     /// The most tokens in one call, or zero for 128.
     pub max_batch: usize,

@@ -51,8 +51,8 @@ impl<'a> Request<'a> {
         // SAFETY: the caller's promise.
         let (checked, config) = unsafe { (storage.checked()?, given.get()?) };
         let alignment = checked.lend().is_none().then_some(storage.alignment);
-        // Reading across wider gaps would need larger buffers.
-        let config = config.merge_gap(BLOCK as u32);
+        // Reading across wider gaps would need larger buffers. The caller's memory is the only limit.
+        let config = config.merge_gap(BLOCK as u32).memory(u64::MAX);
         Ok(Self { storage, system, given, config, alignment })
     }
 

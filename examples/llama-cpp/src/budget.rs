@@ -67,9 +67,10 @@ fn share_again(models: &[Arc<Model>]) {
 /// needs `mapped` bytes of what looks available.
 pub fn share(model: &Model, mapped: u64) -> Result<u64> {
     let mut shared = shared();
-    let total = shared.total.or(limit()?).unwrap_or_else(|| {
-        host::available_memory().unwrap_or(0).saturating_sub(mapped + HEADROOM) / 10 * 9
-    });
+    let total = shared
+        .total
+        .or(limit()?)
+        .unwrap_or_else(|| host::default_budget().unwrap_or(0).saturating_sub(mapped + HEADROOM));
     shared.total = Some(total);
     let sum = |of: fn(&Model) -> u64| shared.models.iter().map(|it| of(it)).sum::<u64>();
     let spare = u128::from(total.saturating_sub(sum(|it| it.least_bytes)));

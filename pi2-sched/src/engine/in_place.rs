@@ -4,7 +4,7 @@ use pi2_io::{Clock, Pack, Reader, Region, Storage};
 
 use super::Engine;
 use crate::config::Config;
-use crate::error::{Error, require};
+use crate::error::Error;
 use crate::ffn::matrices::{Described, Ffn, describe, identify};
 use crate::plan::Footprint;
 use crate::plan::footprint::extents_in_place;
@@ -45,17 +45,12 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Ffn`] for a description that cannot be run, [`Error::Memory`] if [`Config::memory`] is
-    /// too small, naming the least that works, and [`Error::Io`] if a dense FFN cannot be read.
+    /// [`Error::Ffn`] for a description that cannot be run, [`Error::Memory`] if [`Config::memory`] or
+    /// its default is too small, naming the least that works, and [`Error::Io`] if a dense FFN cannot be read.
     #[cfg(feature = "std")]
-    pub fn in_place(
-        mut reader: Reader<S, C>,
-        ffns: &[Ffn],
-        config: &Config,
-    ) -> Result<Self, Error> {
+    pub fn in_place(reader: Reader<S, C>, ffns: &[Ffn], config: &Config) -> Result<Self, Error> {
         let footprint = Footprint::in_place(&reader, ffns, config)?;
-        let arena = super::map(&mut reader, &footprint)?;
-        Self::set_up_in_place(reader, ffns, footprint, arena)
+        Self::map_and_set_up(empty_pack(reader, ffns), footprint, |engine| engine.load_ffns(ffns))
     }
 
     /// The same in `arena`, through the reader's own buffers, as [`new`](Self::new) is for a pack.
@@ -73,22 +68,19 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         const { assert!(ENABLED, "this needs pi2-sched's feature `in-place`") };
         let extents = extents_in_place(&reader, ffns, config)?;
         let footprint = Footprint::within(extents, &reader, config, arena.len() as u64)?;
-        require("the engine's budget", footprint.total_bytes(), config.memory)?;
-        Self::set_up_in_place(reader, ffns, footprint, arena)
+        Self::set_up(empty_pack(reader, ffns), footprint, arena, |engine| engine.load_ffns(ffns))
     }
 
-    fn set_up_in_place(
-        reader: Reader<S, C>,
-        ffns: &[Ffn],
-        footprint: Footprint,
-        arena: Region,
-    ) -> Result<Self, Error> {
-        let size = reader.size();
-        Self::set_up(Pack::empty(reader, identify(ffns, size)), footprint, arena, |engine| {
-            describe(ffns, size, |Described { bank, tables, .. }| {
-                tables.into_iter().try_for_each(|table| engine.store.add(table).map(drop))?;
-                engine.model.matrices.push(bank).map(drop).ok_or(crate::error::TOO_LARGE)
-            })
+    fn load_ffns(&mut self, ffns: &[Ffn]) -> Result<(), Error> {
+        describe(ffns, self.pack().reader().size(), |Described { bank, tables, .. }| {
+            tables.into_iter().try_for_each(|table| self.store.add(table).map(drop))?;
+            self.model.matrices.push(bank).map(drop).ok_or(crate::error::TOO_LARGE)
         })
     }
+}
+
+/// It holds the reader, and an id for the model's saved state.
+fn empty_pack<S: Storage, C: Clock>(reader: Reader<S, C>, ffns: &[Ffn]) -> Pack<S, C> {
+    let id = identify(ffns, reader.size());
+    Pack::empty(reader, id)
 }

@@ -21,6 +21,8 @@ use crate::ffn::event::Observer;
 use crate::ffn::extents::Extents;
 use crate::ffn::model::{Descriptions, Model};
 use crate::ffn::{Event, Path, Scratch, Stats};
+#[cfg(feature = "std")]
+use crate::host::Reservation;
 use crate::id::{BankId, LayerId};
 use crate::memory::Arena;
 use crate::pack::BankInfo;
@@ -54,6 +56,9 @@ pub struct Engine<
     /// The reader's counters when `stats` was last zero.
     counters: Counters,
     observer: Observer,
+    /// Of the memory that it mapped itself.
+    #[cfg(feature = "std")]
+    reservation: Option<Reservation>,
     /// It owns the memory that the fields above point into, so it comes last.
     store: Store<Pack<S, C>>,
 }
@@ -68,18 +73,6 @@ pub struct LayerShape {
     pub width: usize,
     /// The neurons of its first bank.
     pub neurons: usize,
-}
-
-/// Gives `reader` the buffers that `footprint` asks for, and maps its arena.
-#[cfg(feature = "std")]
-fn map<S: Storage, C: Clock>(
-    reader: &mut pi2_io::Reader<S, C>,
-    footprint: &Footprint,
-) -> Result<Region, Error> {
-    footprint.require_budget()?;
-    reader.set_capacity(footprint.buffer_bytes() as usize)?;
-    let arena = usize::try_from(footprint.arena_bytes()).map_err(|_| crate::error::TOO_LARGE)?;
-    Ok(Region::map(arena)?)
 }
 
 #[cfg(feature = "std")]
@@ -97,13 +90,12 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// Maps the memory that `config` asks for, then does as [`new`](Self::new).
     ///
     /// # Errors
-    /// [`Error::Memory`] if [`Config::memory`] is too small, naming the least that works, and
-    /// otherwise as `new`.
+    /// [`Error::Memory`] if [`Config::memory`] or its default is too small, naming the least that works,
+    /// and otherwise as `new`.
     #[cfg(feature = "std")]
     pub fn load(mut pack: Pack<S, C>, config: &Config) -> Result<Self, Error> {
         let footprint = Footprint::of(&mut pack, config)?;
-        let arena = map(pack.reader_mut(), &footprint)?;
-        Self::set_up(pack, footprint, arena, Self::load_banks)
+        Self::map_and_set_up(pack, footprint, Self::load_banks)
     }
 
     /// Sets an engine up in `arena`, reading through the pack's own buffers. It loads the
@@ -122,8 +114,25 @@ impl<S: Storage, C: Clock> Engine<S, C> {
             config,
             arena.len() as u64,
         )?;
-        require("the engine's budget", footprint.total_bytes(), config.memory)?;
         Self::set_up(pack, footprint, arena, Self::load_banks)
+    }
+
+    /// Gives the reader the buffers that `footprint` asks for, and maps its arena.
+    #[cfg(feature = "std")]
+    fn map_and_set_up(
+        mut pack: Pack<S, C>,
+        footprint: Footprint,
+        load: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
+        footprint.require_budget()?;
+        pack.reader_mut().set_capacity(footprint.buffer_bytes() as usize)?;
+        let bytes =
+            usize::try_from(footprint.arena_bytes()).map_err(|_| crate::error::TOO_LARGE)?;
+        let arena = Region::map(bytes)?;
+        let reservation = Reservation::new(footprint.total_bytes());
+        let mut engine = Self::set_up(pack, footprint, arena, load)?;
+        engine.reservation = Some(reservation);
+        Ok(engine)
     }
 
     fn set_up(
@@ -153,6 +162,8 @@ impl<S: Storage, C: Clock> Engine<S, C> {
             hinted_call: None,
             counters: Counters::default(),
             observer: Observer::Static(&drop),
+            #[cfg(feature = "std")]
+            reservation: None,
             store: Store::assemble(pack, store, arena),
         };
         load(&mut engine)?;

@@ -21,6 +21,8 @@ const LOADING_BUFFERS: u64 = 2 << 20;
 pub struct Footprint {
     pub(crate) extents: Extents,
     pub(crate) config: Config,
+    /// [`Config::memory`], or its default.
+    budget: u64,
     buffers: u64,
     /// The buffers with their bookkeeping.
     reader: u64,
@@ -29,7 +31,8 @@ pub struct Footprint {
 
 impl Footprint {
     /// Works it out from the pack's description, reading no weights. A budget that is too small
-    /// is no error here: compare it with [`min_bytes`](Self::min_bytes).
+    /// is no error here: compare it with [`min_bytes`](Self::min_bytes). Without a budget, the
+    /// answer is for the memory that is free now.
     ///
     /// # Errors
     /// [`Error::NoBanks`], [`Error::Bank`] or [`Error::Io`] for a pack that cannot be run, and
@@ -52,10 +55,18 @@ impl Footprint {
     }
 
     pub(crate) fn new(extents: Extents, config: &Config) -> Result<Self, Error> {
-        let mut footprint = Self::smallest(extents, config)?;
+        Self::with_budget(extents, config, config.memory.unwrap_or_else(default_budget))
+    }
+
+    fn with_budget(extents: Extents, config: &Config, budget: u64) -> Result<Self, Error> {
+        let mut footprint = Self::smallest(extents, config, budget)?;
+        if config.memory.is_none() && footprint.min_bytes > budget {
+            // The caller set no limit, and a smaller cache gives the same results.
+            footprint = Self::smallest(extents, &Config { cache: None, ..*config }, budget)?;
+        }
         let least = footprint.buffers;
         if config.buffers.is_none() && !footprint.is_mapped() {
-            footprint.grow_cache(config.memory.saturating_sub(footprint.reader));
+            footprint.grow_cache(budget.saturating_sub(footprint.reader));
             let loading = LOADING_BUFFERS.min(extents.ffn_bytes / 8);
             // Leaving weights on flash is to save memory, so their buffers take little of it back.
             let on_flash = extents.ffn_bytes - footprint.cache_bytes();
@@ -64,15 +75,15 @@ impl Footprint {
             // One expert to compute, one to read ahead, and room for one that was not foreseen.
             let wanted = wanted.max(if on_flash > 0 { 3 * extents.expert_read } else { 0 });
             // Past a sixteenth of what is to spare, memory does more good in the cache.
-            let spare = config.memory.saturating_sub(footprint.min_bytes) / 16;
+            let spare = budget.saturating_sub(footprint.min_bytes) / 16;
             footprint.set_buffers(wanted.clamp(least, least.saturating_add(spare)));
             footprint.grow_cache(0);
             // Rounding to pages can take more than was to spare.
-            if footprint.total_bytes() > config.memory {
+            if footprint.total_bytes() > budget {
                 footprint.set_buffers(least);
             }
         }
-        footprint.grow_cache(config.memory.saturating_sub(footprint.reader));
+        footprint.grow_cache(budget.saturating_sub(footprint.reader));
         Ok(footprint)
     }
 
@@ -83,18 +94,24 @@ impl Footprint {
         config: &Config,
         arena: u64,
     ) -> Result<Self, Error> {
-        let mut footprint = Self::smallest(extents, config)?;
+        let budget = config.memory.unwrap_or(u64::MAX);
+        let mut footprint = Self::smallest(extents, config, budget)?;
         footprint.buffers = reader.capacity() as u64;
         footprint.reader = reader.memory_bytes() as u64;
-        footprint.grow_cache(arena.min(config.memory.saturating_sub(footprint.reader)));
+        footprint.grow_cache(arena.min(budget.saturating_sub(footprint.reader)));
+        require("the engine's budget", footprint.total_bytes(), budget)?;
         Ok(footprint)
     }
 
     pub(crate) fn require_budget(&self) -> Result<(), Error> {
-        require("the engine's budget", self.min_bytes, self.config.memory)
+        let what = match self.config.memory {
+            Some(_) => "the engine's budget",
+            None => "the engine's default budget, nine tenths of the free memory,",
+        };
+        require(what, self.min_bytes, self.budget)
     }
 
-    fn smallest(extents: Extents, config: &Config) -> Result<Self, Error> {
+    fn smallest(extents: Extents, config: &Config, budget: u64) -> Result<Self, Error> {
         let cache = match config.cache {
             None => 0,
             Some(CacheSize::Bytes(bytes)) => bytes,
@@ -106,7 +123,7 @@ impl Footprint {
         if !config.hot_share.is_none_or(|share| (0.0..=1.0).contains(&share)) {
             return Err(Error::Invalid("the hot share must lie from 0 to 1"));
         }
-        let mut it = Self { extents, config: *config, buffers: 0, reader: 0, min_bytes: 0 };
+        let mut it = Self { extents, config: *config, budget, buffers: 0, reader: 0, min_bytes: 0 };
         // A large expert's last record is padded, so the store may count more bytes.
         it.extents.store.budget = if cache < extents.ffn_bytes { cache } else { u64::MAX };
         it.set_buffers(extents.buffers.max(config.buffers.unwrap_or(0) as u64));
@@ -204,10 +221,96 @@ impl Footprint {
     }
 }
 
+fn default_budget() -> u64 {
+    #[cfg(feature = "std")]
+    if let Some(bytes) = crate::host::default_budget() {
+        return bytes;
+    }
+    u64::MAX
+}
+
 pub(crate) fn extents_in_place<S: Storage, C: Clock>(
     reader: &Reader<S, C>,
     ffns: &[Ffn],
     config: &Config,
 ) -> Result<Extents, Error> {
     Extents::in_place((reader.size(), reader.limits(), Layout::new(reader)), ffns, config)
+}
+
+#[cfg(all(test, feature = "std"))]
+mod tests {
+    use pi2_io::{Buffer, Completion, Limits, SubmitError};
+    use pi2_kernels::{Activation, Encoding, RowFormat};
+
+    use super::*;
+    use crate::ffn::matrices::Tensor;
+    use crate::id::LayerId;
+
+    const GIB: u64 = 1 << 30;
+
+    /// Room for any model, of which nothing is read.
+    struct Vast;
+
+    // SAFETY: it accepts no buffer.
+    unsafe impl Storage for Vast {
+        fn limits(&self) -> Limits {
+            Limits::new(4096, 1 << 20, 32)
+        }
+
+        fn size(&self) -> u64 {
+            1 << 50
+        }
+
+        unsafe fn submit(&mut self, _: u64, _: &[Buffer], _: u64) -> Result<(), SubmitError> {
+            Err(SubmitError::Full)
+        }
+
+        fn poll(&mut self) -> Option<Completion> {
+            None
+        }
+    }
+
+    /// Each layer has 2.1 GiB.
+    fn model(layers: u32) -> Extents {
+        model_of_width(layers, 2048)
+    }
+
+    fn model_of_width(layers: u32, width: usize) -> Extents {
+        let tensor = Tensor::new(0, RowFormat::new(Encoding::Q8_0, width).unwrap(), width);
+        let ffn = |layer| Ffn::new(LayerId(layer), Activation::Relu, tensor, tensor).experts(256);
+        let (reader, ffns) = (Reader::with_capacity(Vast, 1 << 20), (0..layers).map(ffn));
+        extents_in_place(&reader.unwrap(), &Vec::from_iter(ffns), &Config::default()).unwrap()
+    }
+
+    #[test]
+    fn the_default_budget_bounds_the_cache_and_leaves_a_model_that_fits_alone() {
+        let sizes = |it: Footprint| (it.total_bytes(), it.cache_bytes(), it.buffer_bytes());
+        let all = Config::default();
+        for config in [all, all.cache_share(0.75), all.cache_bytes(20 * GIB)] {
+            let large = Footprint::with_budget(model(14), &config, 14 * GIB).unwrap();
+            assert_eq!(large.require_budget(), Ok(()));
+            assert!(large.total_bytes() <= 14 * GIB && large.cache_bytes() > 13 * GIB);
+
+            let small = Footprint::with_budget(model(4), &config, 14 * GIB).unwrap();
+            let unlimited = Footprint::new(model(4), &config.memory(u64::MAX)).unwrap();
+            assert_eq!(sizes(small), sizes(unlimited));
+        }
+    }
+
+    #[test]
+    fn a_model_larger_than_any_machine_is_not_cached_whole_by_default() {
+        let footprint = Footprint::new(model_of_width(256, 16_384), &Config::default()).unwrap();
+        assert!(footprint.ffn_bytes() > 32 << 40 && footprint.cache_bytes() < 30 << 40);
+    }
+
+    #[test]
+    fn what_cannot_fit_is_refused() {
+        let refusal = |it: Result<Footprint, Error>| it.unwrap().require_budget().unwrap_err();
+        let starved = refusal(Footprint::with_budget(model(14), &Config::default(), 1 << 20));
+        assert!(starved.to_string().contains("free memory"), "{starved}");
+        // Only the default budget reduces a cache.
+        let config = Config::default().cache_share(0.75).memory(14 * GIB);
+        let given = refusal(Footprint::new(model(14), &config));
+        assert!(matches!(given, Error::Memory { needed, .. } if needed > 22 * GIB), "{given}");
+    }
 }

@@ -1,8 +1,8 @@
 //! Choosing how to use a device, and predicting the speed that follows.
 //!
 //! [`Plan::new`] is a pure function of a [`Device`], a model's [`Profile`] and the caller's
-//! [`Limits`]. Nothing that it chooses can change a result. The kernel set can, so it is chosen
-//! apart and once, by [`KernelSpeed`].
+//! [`Limits`], unless those leave the memory to this machine's [default](Config::memory). Nothing that
+//! it chooses can change a result. The kernel set can, so it is chosen apart and once, by [`KernelSpeed`].
 //!
 //! ```no_run
 //! # #[cfg(feature = "std")] {

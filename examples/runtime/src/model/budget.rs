@@ -1,7 +1,7 @@
 //! Sharing out the memory of the whole process. The scheduler gets what the rest leaves.
 
 use anyhow::{Result, bail};
-use pi2_sched::{Config, Footprint};
+use pi2_sched::{Config, Footprint, host};
 
 use super::multiplier::Multiplier;
 use super::{Forward, Options};
@@ -87,15 +87,14 @@ impl Budget {
     /// What the process may still take before a model is loaded, given `--memory`.
     pub fn room(memory: Option<Size>) -> u64 {
         memory::trim();
-        let now = Resident::measure().map_or(0, |it| it.now);
+        let now = memory::held();
         limit(memory, now).map_or(u64::MAX, |limit| limit.saturating_sub(now + MARGIN))
     }
 
     /// Refuses to go on unless the process has [room](Self::room) for so many more `bytes`.
     pub fn require_room(memory: Option<Size>, bytes: u64) -> Result<()> {
         if Self::room(memory) < bytes {
-            let held = Resident::measure().map_or(0, |it| it.now);
-            let least = (held + MARGIN + bytes + JITTER).div_ceil(MIB);
+            let least = (memory::held() + MARGIN + bytes + JITTER).div_ceil(MIB);
             bail!("there is too little memory; the smallest that works is --memory {least}M");
         }
         Ok(())
@@ -123,9 +122,7 @@ impl Budget {
     }
 }
 
-/// The limit for a process that holds `now`. By default a tenth is left for the system to breathe.
+/// The limit for a process that holds `now`.
 fn limit(memory: Option<Size>, now: u64) -> Option<u64> {
-    memory
-        .map(|Size(bytes)| bytes)
-        .or_else(|| memory::available().map(|free| now + free - free / 10))
+    memory.map(|Size(bytes)| bytes).or_else(|| Some(now + host::default_budget()?))
 }
