@@ -29,7 +29,7 @@ pub use ffn::{Call, CustomKernel, Event, Operand, Path, Route, Selection, Stage,
 pub use id::{BankId, LayerId};
 pub use pack::{BankInfo, PredictorShape, Quality};
 pub use plan::footprint::Footprint;
-pub use workers::{Inline, Workers, for_each, matmul, multicore};
+pub use workers::{ForeignJob, Inline, Workers, for_each, matmul, multicore};
 #[cfg(feature = "std")]
 pub use {
     pack::{Bank, Builder, Predictor, Weights},

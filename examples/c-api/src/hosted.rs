@@ -1,12 +1,10 @@
 //! Failures with an operating system: a message for each thread, and panics that are caught.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
 use pi2_sched::Error;
 
@@ -44,24 +42,6 @@ pub(crate) fn catch(body: impl FnOnce() -> Result) -> Result {
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
         Err(Failure(PI2_ERROR_PANIC, format!("pi2 panicked: {text}")))
     })
-}
-
-/// Carries a job's panic around the C code that called the job, which it must not unwind through.
-#[derive(Default)]
-pub(crate) struct Bypass(Mutex<Option<Box<dyn Any + Send>>>);
-
-impl Bypass {
-    pub fn run(&self, job: &dyn Fn()) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(job)) {
-            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
-        }
-    }
-
-    pub fn resume(self) {
-        if let Some(panic) = self.0.into_inner().unwrap_or_else(PoisonError::into_inner) {
-            resume_unwind(panic);
-        }
-    }
 }
 
 impl Failure {

@@ -78,17 +78,6 @@ pub(crate) fn catch(body: impl FnOnce() -> Result) -> Result {
 }
 
 #[derive(Default)]
-pub(crate) struct Bypass {}
-
-impl Bypass {
-    pub fn run(&self, job: &dyn Fn()) {
-        job();
-    }
-
-    pub fn resume(self) {}
-}
-
-#[derive(Default)]
 pub(crate) struct Files {}
 
 impl Failure {

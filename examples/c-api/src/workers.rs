@@ -1,15 +1,13 @@
 //! The threads that an engine computes on: the C side's, its own, or the calling one alone.
 
 use core::ffi::c_void;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 #[cfg(feature = "std")]
 use std::sync::{Arc, Weak};
 
 #[cfg(feature = "std")]
 use pi2_sched::Pool;
-use pi2_sched::Workers;
+use pi2_sched::{ForeignJob, Workers};
 
-use crate::platform::Bypass;
 use crate::pointers::required;
 use crate::status::Result;
 use crate::system::pi2_system;
@@ -87,18 +85,9 @@ unsafe impl Send for Lent {}
 // SAFETY: the engine makes one broadcast at a time, and the header lets several threads relax at once.
 unsafe impl Sync for Lent {}
 
-/// A job on its way through C.
-struct Broadcast<'a> {
-    job: &'a (dyn Fn() + Sync),
-    called: AtomicBool,
-    bypass: Bypass,
-}
-
-unsafe extern "C" fn work(argument: *mut c_void) {
+unsafe extern "C" fn work(job: *mut c_void) {
     // SAFETY: `broadcast` passed this, and does not return before every call has ended.
-    let broadcast = unsafe { &*argument.cast::<Broadcast>() };
-    broadcast.called.store(true, Relaxed);
-    broadcast.bypass.run(broadcast.job);
+    unsafe { &*job.cast::<ForeignJob>() }.run();
 }
 
 impl Workers for Lent {
@@ -107,16 +96,11 @@ impl Workers for Lent {
     }
 
     fn broadcast(&self, job: &(dyn Fn() + Sync)) {
-        let state = Broadcast { job, called: false.into(), bypass: Bypass::default() };
-        if let Some(broadcast) = self.0.broadcast {
+        let Some(broadcast) = self.0.broadcast else { return job() };
+        ForeignJob::scope(job, |job| {
             // SAFETY: the context is alive, and the argument is the one that `work` expects.
-            unsafe { broadcast(self.0.context, work, (&raw const state).cast_mut().cast()) };
-        }
-        state.bypass.resume();
-        // Otherwise a pool that lost the job would leave the output silently wrong.
-        if !state.called.into_inner() {
-            job();
-        }
+            unsafe { broadcast(self.0.context, work, core::ptr::from_ref(job).cast_mut().cast()) };
+        });
     }
 
     fn relax(&self, round: u32) {
@@ -126,6 +110,8 @@ impl Workers for Lent {
 
 #[cfg(test)]
 mod tests {
+    use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
     use super::*;
     use crate::status::{PI2_ERROR_PANIC, guard};
 

@@ -4,6 +4,7 @@
 mod apple;
 #[cfg(feature = "std")]
 mod cores;
+mod foreign;
 pub(crate) mod matmul;
 pub mod multicore;
 #[cfg(feature = "std")]
@@ -13,6 +14,7 @@ pub(crate) mod sync;
 
 #[cfg(feature = "std")]
 pub(crate) use cores::Cores;
+pub use foreign::ForeignJob;
 pub use matmul::matmul;
 #[cfg(feature = "std")]
 pub use pool::Pool;
