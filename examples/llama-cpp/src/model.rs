@@ -169,8 +169,7 @@ impl Model {
 
         // A batch in several calls reads its experts several times, so only a lack of memory cuts it.
         let tokens = self.tokens.load(Relaxed);
-        let speeds = host::home().map(|home| KernelSpeed::of_this_device(&home, memory));
-        let kernels = KernelSpeed::fastest(&speeds.unwrap_or_default());
+        let kernels = KernelSpeed::choose(memory);
         let config = |tokens| Config::default().kernels(kernels).memory(memory).max_batch(tokens);
         let mut max_batch = tokens;
         while max_batch > 1

@@ -42,6 +42,13 @@ impl KernelSpeed {
         Ok(sets.iter().zip(times.as_chunks().0).map(speed).collect())
     }
 
+    /// The [fastest](Self::fastest) kernels by the speeds [of this device](Self::of_this_device) that
+    /// are kept in [`host::home`]. If they have to be timed first, that stays within `memory` bytes.
+    pub fn choose(memory: u64) -> Kernels {
+        let speeds = host::home().map(|home| Self::of_this_device(&home, memory));
+        Self::fastest(&speeds.unwrap_or_default())
+    }
+
     /// The speeds to [choose](Self::fastest) by: those that are kept below `home`, such as
     /// [`host::home`]. Sets round differently, so a choice is made once, and a device gives the same
     /// bits from run to run.

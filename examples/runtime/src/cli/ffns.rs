@@ -82,7 +82,7 @@ impl<'a> Ffns<'a> {
 
         let mut report = self.report();
         plan::describe_device(&mut report, &device);
-        kernels::describe(&mut report, options.kernels, options.memory);
+        kernels::describe(&mut report, options.kernels);
         plan::describe_plan(&mut report, (chosen.footprint.total_bytes(), &[]), &chosen);
         self.args.label(&mut report);
         plan::describe_budgets(&mut report, &others.collect::<Result<Vec<_>>>()?);

@@ -1,5 +1,7 @@
 //! The kernel set that a command uses when none is named.
 
+use std::sync::{Mutex, PoisonError};
+
 use anyhow::{Context, Result};
 use pi2_kernels::Kernels;
 use pi2_sched::host;
@@ -9,14 +11,13 @@ use serde_json::json;
 use super::{Report, cache, device, note};
 use crate::size::Size;
 
-/// What is remembered of this device's sets. Any timing stays within `memory`.
-fn speeds(memory: Option<Size>) -> Vec<KernelSpeed> {
-    let of = |home| KernelSpeed::of_this_device(home, device::spare(memory));
-    host::home().as_deref().map(of).unwrap_or_default()
-}
+/// A command keeps to one set, though its free memory or the saved speeds may change meanwhile.
+static CHOSEN: Mutex<Option<Kernels>> = Mutex::new(None);
 
+/// Any timing stays within `memory`.
 pub(super) fn chosen(memory: Option<Size>) -> Kernels {
-    KernelSpeed::fastest(&speeds(memory))
+    let mut chosen = CHOSEN.lock().unwrap_or_else(PoisonError::into_inner);
+    *chosen.get_or_insert_with(|| KernelSpeed::choose(device::spare(memory)))
 }
 
 /// Times the sets, for this and later commands.
@@ -32,6 +33,7 @@ pub(super) fn choose_again(memory: Option<Size>) -> Result<()> {
     KernelSpeed::keep(&speeds, &home)
         .with_context(|| format!("cannot keep the kernels' speeds in {}", home.display()))?;
     let now = KernelSpeed::fastest(&speeds);
+    *CHOSEN.lock().unwrap_or_else(PoisonError::into_inner) = Some(now);
     if now != before {
         note(format!("{now} kernels replace {before}, so logits may change in their last bits"));
     }
@@ -39,11 +41,13 @@ pub(super) fn choose_again(memory: Option<Size>) -> Result<()> {
 }
 
 /// Shows `kernels`, and any speeds by which the default was chosen.
-pub(super) fn describe(report: &mut Report, kernels: Kernels, memory: Option<Size>) {
+pub(super) fn describe(report: &mut Report, kernels: Kernels) {
     report.set("kernels", kernels.name());
     report.line("kernels", kernels.to_string());
+    // With no memory to time them in, these are only the saved ones.
+    let speeds = host::home().map(|home| KernelSpeed::of_this_device(&home, 0));
     let mut all = Vec::new();
-    for speed @ KernelSpeed { kernels, one_token, batch } in speeds(memory) {
+    for speed @ KernelSpeed { kernels, one_token, batch } in speeds.unwrap_or_default() {
         report.line("", format!("{:<9}{}", kernels.name(), rates(&speed)));
         all.push(json!({
             "kernels": kernels.name(), "one_token_gb_s": one_token / 1e9, "batch_gmac_s": batch / 1e9,

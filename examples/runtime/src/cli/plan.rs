@@ -49,7 +49,7 @@ pub(super) fn plan(args: &Args) -> Result<()> {
     let (budget, plan) = plan_for(&options)?;
     let mut report = Report::for_result();
     describe_device(&mut report, &device);
-    kernels::describe(&mut report, options.kernels, options.memory);
+    kernels::describe(&mut report, options.kernels);
     report.set("context", context);
     report.line("context", format!("{context} tokens; --ctx sets it"));
     let own = [
