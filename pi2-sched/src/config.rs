@@ -30,7 +30,7 @@ impl Default for Config {
         Self {
             kernels: Kernels::detect(),
             predictors: true,
-            max_batch: 128,
+            max_batch: Self::DEFAULT_MAX_BATCH,
             memory: None,
             cache: None,
             buffers: None,
@@ -43,6 +43,8 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The default of [`max_batch`](Self::max_batch).
+    pub const DEFAULT_MAX_BATCH: usize = 128;
     const MERGE_GAP: u32 = 4096;
 
     /// The kernels to compute with. The default is [`Kernels::detect`].

@@ -147,7 +147,6 @@ pub struct pi2_engine {
     pub(crate) engine: Inner,
     pub(crate) threads: Threads,
     pub(crate) files: Files,
-    pub(crate) max_batch: usize,
     /// Room for a call's arguments in Rust's layout: one of each for every token and expert.
     pub(crate) routes: Array<Route>,
     pub(crate) lists: Array<&'static [u32]>,
@@ -155,7 +154,7 @@ pub struct pi2_engine {
 
 impl pi2_config {
     pub(crate) fn max_batch(&self) -> usize {
-        if self.max_batch == 0 { 128 } else { self.max_batch }
+        if self.max_batch == 0 { Config::DEFAULT_MAX_BATCH } else { self.max_batch }
     }
 
     /// All but the budget and the threads.
@@ -216,8 +215,9 @@ impl pi2_engine {
 
         let lists = selection.map_or(0, <[_]>::len);
         if routes.len().max(lists) > self.routes.len() {
-            return Err(match call.tokens > self.max_batch {
-                true => Error::Batch { tokens: call.tokens, limit: self.max_batch }.into(),
+            let limit = self.engine.max_batch();
+            return Err(match call.tokens > limit {
+                true => Error::Batch { tokens: call.tokens, limit }.into(),
                 false => Failure::argument("there are more routes than pairs of token and expert"),
             });
         }

@@ -169,8 +169,8 @@ pub unsafe extern "C" fn pi2_engine_init(
             let bookkeeping = arena.region(request.bookkeeping_for(buffer_bytes as u64));
             let pack = request.open(buffer_bytes, bookkeeping)?;
             let engine = Engine::new(pack, &request.config, arena.rest())?;
-            let (files, max_batch) = (Files::default(), request.given.max_batch());
-            Ok(handle.write(pi2_engine { engine, threads, files, max_batch, routes, lists }))
+            let files = Files::default();
+            Ok(handle.write(pi2_engine { engine, threads, files, routes, lists }))
         })
     }
 }

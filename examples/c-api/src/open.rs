@@ -51,17 +51,9 @@ impl pi2_engine {
         let engine = open(first_reader(storage)?, &config);
         let engine = engine.map_err(|error| Failure::within(error, &files))?;
         let layers = (0..engine.layers()).filter_map(|layer| engine.layer(LayerId(layer)));
-        let max_batch = given.max_batch();
-        let most = max_batch.saturating_mul(layers.map(|it| it.banks).max().unwrap_or(1));
+        let most = engine.max_batch().saturating_mul(layers.map(|it| it.banks).max().unwrap_or(1));
         let routes = Array::on_heap(most, Route::default())?;
-        Ok(Self {
-            engine,
-            threads,
-            files,
-            max_batch,
-            routes,
-            lists: Array::on_heap(most, &[][..])?,
-        })
+        Ok(Self { engine, threads, files, routes, lists: Array::on_heap(most, &[][..])? })
     }
 }
 

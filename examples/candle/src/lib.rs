@@ -6,9 +6,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use candle_core::{DType, Error, Module, Result, Tensor};
 use pi2_sched::{Call, Config, Engine, LayerId, Pool, Stats};
 
-/// The most tokens in one call of the engine. Longer inputs are split.
-const BATCH: usize = 128;
-
 /// An open pack. Its layers share one cache, one read queue and one pool of threads.
 #[derive(Clone)]
 pub struct Flash(Arc<Mutex<(Engine, Pool)>>);
@@ -19,7 +16,7 @@ impl Flash {
     /// # Errors
     /// Those of [`Engine::open`].
     pub fn open(path: &Path, config: Config) -> Result<Self> {
-        let engine = Engine::open(path, &config.max_batch(BATCH));
+        let engine = Engine::open(path, &config);
         let engine = engine.map_err(|error| Error::wrap(error).with_path(path))?;
         let pool = Pool::new(candle_core::utils::get_num_threads());
         Ok(Self(Arc::new(Mutex::new((engine, pool)))))
@@ -31,9 +28,9 @@ impl Flash {
     /// If the pack has no such layer.
     pub fn ffn(&self, layer: u32) -> Result<FlashFfn> {
         let layer = LayerId(layer);
-        let bank = self.lock().0.banks().find(|bank| bank.layer == layer).copied();
-        let bank = bank.ok_or(pi2_sched::Error::NoSuchLayer(layer)).map_err(Error::wrap)?;
-        Ok(FlashFfn { flash: self.clone(), layer, width: bank.format.width() })
+        let shape = self.lock().0.layer(layer);
+        let shape = shape.ok_or(pi2_sched::Error::NoSuchLayer(layer)).map_err(Error::wrap)?;
+        Ok(FlashFfn { flash: self.clone(), layer, width: shape.width })
     }
 
     /// What the engine has done since this was last called.
@@ -62,7 +59,8 @@ impl Module for FlashFfn {
         let input = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
         let mut output = vec![0.0; input.len()];
         let (engine, pool) = &mut *self.flash.lock();
-        let batch = BATCH * self.width;
+        // An input that is longer than the engine's batch goes in several calls.
+        let batch = engine.max_batch() * self.width;
         for (input, output) in input.chunks(batch).zip(output.chunks_mut(batch)) {
             engine.run(Call::new(self.layer, input), output, pool).map_err(Error::wrap)?;
         }

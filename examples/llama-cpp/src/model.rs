@@ -65,9 +65,8 @@ struct Totals {
 
 struct Open {
     engine: Engine,
-    /// The batch that it was opened for, and what of that the budget has room for.
+    /// The batch that it was opened for. The engine's own is smaller if the budget has no room for that.
     tokens: usize,
-    max_batch: usize,
     scratch: Scratch,
     lookahead: Lookahead,
 }
@@ -127,12 +126,12 @@ impl Model {
         if state.open.as_ref().is_some_and(|open| open.tokens < product.tokens) {
             state.close();
         }
-        let Open { engine, max_batch, scratch, lookahead, .. } = match &mut state.open {
+        let Open { engine, scratch, lookahead, .. } = match &mut state.open {
             Some(open) => open,
             closed => closed.insert(self.open(&mut state.files)?),
         };
         let stack = &self.stacks[product.stack];
-        let outcome = scratch.multiply(engine, *max_batch, stack, product, workers);
+        let outcome = scratch.multiply(engine, stack, product, workers);
         outcome.and_then(|()| lookahead.after(engine, stack, product, workers)).map_err(
             |error| {
                 let offset = if let Error::Io(error) = error { error.offset() } else { None };
@@ -182,7 +181,7 @@ impl Model {
             engine.restore_cache_state_from(&home)?;
         }
         let footprint = *engine.footprint();
-        let all_fit = footprint.cache_bytes() == footprint.ffn_bytes();
+        let all_fit = footprint.is_fully_cached();
         if all_fit {
             engine.warm()?;
         }
@@ -201,7 +200,7 @@ impl Model {
         }
         log(line);
         let lookahead = Lookahead::new(if all_fit { 0 } else { self.layers.len() });
-        Ok(Open { engine, tokens, max_batch, scratch: Scratch::default(), lookahead })
+        Ok(Open { engine, tokens, scratch: Scratch::default(), lookahead })
     }
 }
 

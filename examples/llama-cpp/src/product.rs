@@ -25,12 +25,12 @@ impl Scratch {
     pub fn multiply(
         &mut self,
         engine: &mut Engine,
-        mut max_batch: usize,
         stack: &Stack,
         product: &Product,
         workers: &dyn Workers,
     ) -> Result<(), Error> {
         let (width, rows, slots) = (stack.shape.width, stack.shape.rows, product.slots);
+        let mut max_batch = engine.max_batch();
         if let Kernel::Ggml(dot) = stack.kernel {
             max_batch = max_batch.min(1 + CONVERTED / (dot.input_bytes * product.input_slots));
         }

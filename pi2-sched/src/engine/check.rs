@@ -114,7 +114,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     }
 
     fn check_routes(&mut self, call: &Call, experts: usize, tokens: usize) -> Result<(), Error> {
-        let limit = self.footprint.config.max_batch;
+        let limit = self.max_batch();
         if tokens > limit {
             return Err(Error::Batch { tokens, limit });
         }

@@ -205,6 +205,11 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         self.footprint.config.kernels
     }
 
+    /// The most tokens in one call: [`Config::max_batch`].
+    pub fn max_batch(&self) -> usize {
+        self.footprint.config.max_batch
+    }
+
     /// The shape of `layer`, if there is one.
     pub fn layer(&self, layer: LayerId) -> Option<LayerShape> {
         if let banks @ [first, ..] = self.model.matrix_layer(layer) {

@@ -184,6 +184,11 @@ impl Footprint {
         self.extents.store.kept_bytes().iter().sum::<u64>().min(self.extents.ffn_bytes)
     }
 
+    /// Whether the cache has room for all the FFNs' weights.
+    pub fn is_fully_cached(&self) -> bool {
+        self.cache_bytes() == self.ffn_bytes()
+    }
+
     /// The part of the cache that holds the profile's most frequent clusters for good.
     pub fn hot_bytes(&self) -> u64 {
         self.extents.store.kept_bytes()[0]

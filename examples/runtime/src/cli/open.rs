@@ -120,8 +120,7 @@ impl ModelArgs {
         if file.size() < SMALLEST_PLANNED {
             return Ok(None);
         }
-        let engine = Budget::plan(file, options)?.0.engine;
-        if engine.cache_bytes() == engine.ffn_bytes() {
+        if Budget::plan(file, options)?.0.engine.is_fully_cached() {
             return Ok(None);
         }
         // Whole experts are read in much the same way on any device, so none is worth a wait.

@@ -70,7 +70,7 @@ impl Budget {
         let config = options.config(limit.map_or(u64::MAX, |limit| limit.saturating_sub(own)));
         let engine = file.footprint(&config)?;
         let (context, scratch) = (context_bytes as u64, scratch as u64);
-        let all_fits = engine.cache_bytes() == engine.ffn_bytes()
+        let all_fits = engine.is_fully_cached()
             && limit.is_none_or(|limit| own + spare + engine.total_bytes() <= limit);
         let embeddings_on_flash = spare > 0 && !all_fits;
         let resident = resident + if embeddings_on_flash { 0 } else { spare };
