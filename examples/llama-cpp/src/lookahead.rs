@@ -48,7 +48,7 @@ impl Lookahead {
             if let Some(&Some((router, next_width, experts))) = self.routers.get(layer + 1)
                 && has_state
                 && next_width == width
-                && product.tokens <= TOKENS
+                && product.tokens <= TOKENS.min(engine.max_batch())
             {
                 self.guess(router, (width, experts), product, workers);
                 self.target = Some(next);

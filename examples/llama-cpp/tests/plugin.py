@@ -423,6 +423,28 @@ def test_a_bad_budget_fails_the_load():
     assert error(ours, logits("load", tiny())[0]) < NOISE
 
 
+def test_a_small_batch_runs_in_the_very_least_budget():
+    """The engine then takes one token at a time, and so must the lookahead."""
+    log = host("load", tiny(), plugin=True, memory="1K", fails=True).log
+    enough = int(re.search(r"it must be at least (\d+)M", log)[1]) << 20
+    too_little = enough - (1 << 20)
+    while enough - too_little > 1024:
+        middle = (enough + too_little) // 2
+        ended = subprocess.run(
+            [scratch / "host", "load", tiny()],
+            env=environment(True, str(middle)),
+            capture_output=True,
+            check=False,
+        )
+        if ended.returncode == 0:
+            enough = middle
+        else:
+            too_little = middle
+    ours, log = logits("ubatch", 8, "load", tiny(), plugin=True, memory=str(enough))
+    served(log)
+    assert error(ours, logits("load", tiny())[0]) < NOISE
+
+
 def test_another_interface_version_is_refused():
     log = host(
         "load", tiny(), "run", 0, os.devnull, plugin=True, first=("version", 2)
