@@ -47,6 +47,7 @@ pub unsafe extern "C" fn pi2_engine_restore_cache_state(
     guard(|| {
         // SAFETY: the header's rules.
         let state = unsafe { slice("state", state.cast::<u8>(), [1, bytes]) }?;
-        Ok(required("engine", engine)?.engine.restore_cache_state(state)?)
+        let it = required("engine", engine)?;
+        it.engine.restore_cache_state(state).map_err(|error| Failure::within(error, &it.files))
     })
 }
