@@ -71,14 +71,14 @@ impl Config {
         Self { memory: Some(bytes), ..self }
     }
 
-    /// The bytes of bundles to keep in RAM. Zero works. The default is as many as fit. A size that
+    /// The bytes of weights to keep in RAM. Zero works. The default is as many as fit. A size that
     /// does not fit in [`memory`](Self::memory) is refused; one that does not fit in the default budget
     /// is reduced. A [mapped](crate::Footprint::is_mapped) model has no cache, whatever is asked for.
     pub fn cache_bytes(self, bytes: u64) -> Self {
         Self { cache: Some(CacheSize::Bytes(bytes)), ..self }
     }
 
-    /// The same as a share of all the bundles' bytes, from 0 to 1.
+    /// The same as a share of all the FFNs' weights, from 0 to 1.
     pub fn cache_share(self, share: f64) -> Self {
         Self { cache: Some(CacheSize::Share(share)), ..self }
     }
@@ -90,8 +90,8 @@ impl Config {
         Self { buffers: Some(bytes), ..self }
     }
 
-    /// The share of the cache, from 0 to 1, that holds the profile's most frequent clusters for
-    /// good. The rest follows use, neuron by neuron. The default is three quarters, all where
+    /// The share of the cache, from 0 to 1, that always holds the profile's most frequent
+    /// clusters. The rest follows use, neuron by neuron. The default is three quarters, all where
     /// every token needs every neuron, and none if a predictor has no profile. Lower it if you make
     /// selections of your own. Whole experts always follow use.
     pub fn hot_share(self, share: f32) -> Self {

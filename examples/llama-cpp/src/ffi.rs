@@ -9,6 +9,7 @@ use std::slice;
 #[repr(transparent)]
 pub struct Backend(*mut c_void);
 
+/// One `ffn_*_exps` tensor, which holds a matrix for each of a layer's experts.
 #[repr(C)]
 pub struct Stack {
     name: *const c_char,
@@ -17,7 +18,7 @@ pub struct Stack {
     pub shape: Shape,
 }
 
-/// Of a stack of matrices, one for each expert.
+/// The shape of a [`Stack`].
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Shape {
@@ -27,7 +28,7 @@ pub struct Shape {
     pub row_bytes: usize,
 }
 
-/// Its weights are the model's, so they last as long as the stacks.
+/// A layer's router and the norms before it. They are the model's weights, so they last as long as the stacks.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Router {
@@ -41,6 +42,7 @@ pub struct Router {
 // SAFETY: nothing writes to a loaded model's weights.
 unsafe impl Send for Router {}
 
+/// One `MUL_MAT_ID`. Each token has a slot for each expert that it was routed to.
 #[repr(C)]
 pub struct Product {
     pub stack: usize,
@@ -55,6 +57,7 @@ pub struct Product {
     pub router: Router,
 }
 
+/// ggml's dot product for one type, and what converts an input row for it.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Dot {

@@ -76,7 +76,7 @@ impl Files {
             evict(file, start, bytes.len() as u64);
             is_same
         });
-        self.check(false)
+        self.check_places()
     }
 
     pub fn confirm(&mut self) {
@@ -91,17 +91,23 @@ impl Files {
         self.evict();
     }
 
-    /// Fails unless the files are known to be the model's.
-    pub fn check(&self, confirmed: bool) -> Result<()> {
+    /// Fails if no file is left that may hold one of the stacks.
+    fn check_places(&self) -> Result<()> {
         if let Some(stack) = self.stacks.iter().find(|it| it.places.is_empty()) {
             bail!("{} cannot be read, or is not in the file as llama.cpp has it", stack.name);
         }
-        ensure!(self.is_confirmed || !confirmed, "llama.cpp has not loaded the model");
+        Ok(())
+    }
+
+    /// Fails unless the files are known to be the model's.
+    pub fn check(&self) -> Result<()> {
+        self.check_places()?;
+        ensure!(self.is_confirmed, "llama.cpp has not loaded the model");
         Ok(())
     }
 
     pub fn read(&mut self, stack: usize, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.check(true)?;
+        self.check()?;
         let (file, start) = self.stacks[stack].places[0];
         let gguf = &self.files[file];
         let outcome = gguf.file.read_exact_at(bytes, start + offset).map_err(Into::into);
@@ -111,7 +117,7 @@ impl Files {
 
     /// Opens them for the engine, and says where each stack lies in that storage.
     pub fn open(&self) -> Result<(Storage, Vec<u64>)> {
-        self.check(false)?;
+        self.check_places()?;
         let used: Vec<_> = self.used().collect();
         let links = used.iter().map(|&file| link(self.files[file].file.as_raw_fd()));
         let storage = Chain::open(links, Backend::Auto)?;

@@ -52,7 +52,7 @@ pub struct State {
     totals: Totals,
 }
 
-/// Of all the engines that a model has had.
+/// Counts over all the engines that a model has had.
 #[derive(Default)]
 struct Totals {
     products: u64,
@@ -121,7 +121,7 @@ impl Model {
 
     pub fn multiply(&self, product: &Product, workers: &dyn Workers) -> Result<()> {
         let state = &mut *self.lock();
-        state.files.check(true)?;
+        state.files.check()?;
         self.expect(product.tokens, product.slots);
         if state.open.as_ref().is_some_and(|open| open.tokens < product.tokens) {
             state.close();
@@ -207,7 +207,7 @@ impl Model {
 impl Kernel {
     fn of(stack: &ffi::Stack) -> Result<Self> {
         use Encoding::{Q2_K, Q3_K};
-        // Most of ours for the narrower types have to unpack them first, which is slow for one token.
+        // Most of our kernels below four bits unpack a row first, which is slow for one token.
         let is_fast = |it: &Encoding| it.bits() >= 4 || matches!(it, Q2_K | Q3_K);
         let encoding = Encoding::from_gguf(stack.kind).filter(is_fast);
         if let Some(format) = encoding.and_then(|it| RowFormat::new(it, stack.shape.width).ok()) {

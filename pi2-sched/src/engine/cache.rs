@@ -6,9 +6,9 @@ use super::Engine;
 use crate::error::{Error, expect};
 
 impl<S: Storage, C: Clock> Engine<S, C> {
-    /// Waits until the cache has its pages, and is as full as it gets without a call. Set-up does that for everything
-    /// but whole experts: those are read during the first calls, if they all fit or a
-    /// [restored state](Self::restore_cache_state) names them.
+    /// Waits until the system has given the cache its memory, and the cache holds all that it is meant to
+    /// start with. Set-up has done that for everything but whole experts. Without this, those are read
+    /// during the first calls, if they all fit or a [restored state](Self::restore_cache_state) names them.
     ///
     /// # Errors
     /// [`Error::Io`] if a read fails. The engine stays usable.

@@ -14,9 +14,9 @@ use crate::ffn::{Call, Operand, Path, Selection};
 /// A call that has been checked against the model.
 pub(super) struct Checked<'a> {
     pub call: Call<'a>,
-    /// None in an engine that runs in place.
+    /// The layer's banks in the pack. It is empty in an engine that runs in place.
     pub banks: Range<usize>,
-    /// Of the input, or zero if it has none.
+    /// The values in each token of the input, or zero if the input is not used.
     pub width: usize,
     pub tokens: usize,
     pub output_len: usize,
@@ -71,7 +71,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         let first = banks.first().ok_or(Error::NoSuchLayer(call.layer))?;
         let (matrix, operand) = call.product.unwrap_or((0, Operand::PerToken));
         let is_everywhere = matrix == 0 || banks.iter().all(|it| matrix < it.matrices.len());
-        let paged = *first
+        let weights = *first
             .matrices
             .get(matrix)
             .filter(|_| is_everywhere)
@@ -84,7 +84,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
                 Some("weights that are run in place are computed whole, so they take no selection")
             }
             None if first.activation.is_none() => Some("this layer serves single products only"),
-            Some(_) if paged.format.is_none() && !is_custom => {
+            Some(_) if weights.format.is_none() && !is_custom => {
                 Some("opaque rows need a custom kernel")
             }
             Some(_) if call.routes.is_none() && !matches!(operand, Operand::PerToken) => {
@@ -98,7 +98,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         refusal.map_or(Ok(()), |why| Err(Error::Invalid(why)))?;
 
         let (routes, experts) = (call.routes.unwrap_or_default(), banks.len());
-        let width = if needs_input && !is_custom { paged.width() } else { 0 };
+        let width = if needs_input && !is_custom { weights.width() } else { 0 };
         let tokens = if width > 0 && matches!(operand, Operand::PerToken) {
             whole_tokens(call.input, width)?
         } else {
@@ -109,7 +109,8 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         }
         self.check_routes(&call, experts, tokens)?;
         let rows = call.routes.map_or(tokens, <[_]>::len);
-        let output_len = call.product.map_or(call.input.len(), |_| rows.saturating_mul(paged.rows));
+        let output_len =
+            call.product.map_or(call.input.len(), |_| rows.saturating_mul(weights.rows));
         Ok(Checked { call, banks: 0..0, width, tokens, output_len })
     }
 
@@ -121,13 +122,14 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         self.scratch.routes.fill(call.routes, experts, tokens)
     }
 
-    /// Depends on the pack and the call alone, since the paths round differently.
+    /// The choice depends on the pack and the call alone, never on the budget, since the two paths round
+    /// differently.
     pub(super) fn choose_path(
         &self,
         Checked { call, banks, tokens, .. }: &Checked,
     ) -> Result<Path, Error> {
         let Some(bank) = self.model.banks.get(banks.start) else {
-            // In place the two are one, and the name only says whether this is a prompt.
+            // In place, one path serves both, and the name only says whether this is a prompt.
             let path = if *tokens > PASS_TOKENS { Path::Prefill } else { Path::Decode };
             return Ok(call.path.unwrap_or(path));
         };

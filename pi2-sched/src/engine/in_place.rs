@@ -9,7 +9,7 @@ use crate::ffn::matrices::{Described, Ffn, describe, identify};
 use crate::plan::Footprint;
 use crate::plan::footprint::extents_in_place;
 
-/// Without it no engine runs in place, and the compiler can drop that path.
+/// Without the feature no engine runs in place, so the compiler can drop that path.
 pub(super) const ENABLED: bool = cfg!(feature = "in-place");
 
 impl<S: Storage, C: Clock> Engine<S, C> {

@@ -45,18 +45,18 @@ pub struct Engine<
     model: Model,
     scratch: Scratch,
     accelerator: Option<Attached>,
-    /// Why it no longer has one.
+    /// Why the accelerator was given up, if it was.
     accelerator_fault: Option<Fault>,
     stats: Stats,
     waiting_since: Option<Duration>,
     /// Whether a call has begun and not been cleared away.
     running: bool,
-    /// The call that the store's hints are meant for.
+    /// The call that the store's prefetches are meant for.
     hinted_call: Option<(LayerId, Path)>,
     /// The reader's counters when `stats` was last zero.
     counters: Counters,
     observer: Observer,
-    /// Of the memory that it mapped itself.
+    /// Keeps the memory that it mapped out of other engines' default budgets.
     #[cfg(feature = "std")]
     reservation: Option<Reservation>,
     /// It owns the memory that the fields above point into, so it comes last.

@@ -29,8 +29,8 @@ pub struct Run<'a, S: Storage, C: Clock> {
 
 impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
     /// Computes `call` into `out`, which is as long as its input unless it is a single
-    /// [product](Call::product). While every remaining neuron
-    /// waits for a read, it sleeps in the storage's [`idle`](Storage::idle) hook.
+    /// [product](Call::product). While there is nothing to do but wait for reads, it sleeps in the
+    /// storage's [`idle`](Storage::idle) hook.
     ///
     /// # Errors
     /// As [`start`](Self::start) and [`Run::poll`].
@@ -48,8 +48,8 @@ impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
     ///
     /// # Errors
     /// [`Error::NoSuchLayer`], [`Error::Batch`], [`Error::Route`], [`Error::Kernels`] for lengths
-    /// that disagree, or [`Error::Invalid`]. [`Error::Io`] if a cache that has been regrown cannot
-    /// be filled, which is the only time that this waits.
+    /// that disagree, or [`Error::Invalid`]. It waits only to refill a cache that has grown
+    /// again, and gives [`Error::Io`] if that fails.
     pub fn start<'a>(
         &'a mut self,
         call: Call<'a>,
@@ -67,7 +67,7 @@ impl<S: Storage + Send, C: Clock + Send> Engine<S, C> {
     /// Starts reading what `call` would miss on the decode path, behind all other reads. Give it a
     /// guess at the next call's input, or its routes once they are known. It replaces any earlier
     /// prefetch, is dropped by a call to another layer, and never changes a result. To save part
-    /// of a predictor's work, it passes over the rarest neurons, which give a small part of the misses.
+    /// of a predictor's work, it skips the rarest neurons, which cause few of the misses.
     /// An engine that runs in place looks at the routes alone, so the input may be empty.
     ///
     /// # Errors
@@ -182,7 +182,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         action(&job, &mut io, &mut scratch.paths, self.accelerator.as_mut())
     }
 
-    /// Lets go of the call's leases and pins.
+    /// Releases the call's leases and pinned cache slots.
     fn finish(&mut self) {
         self.scratch.paths.prefill.reset();
         self.scratch.paths.decode.reset();
@@ -193,7 +193,7 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         (self.running, self.waiting_since) = (false, None);
     }
 
-    /// Lets go of those, and of every hint.
+    /// Does as [`finish`](Self::finish), and cancels every prefetch too.
     pub(super) fn abandon(&mut self) {
         self.finish();
         self.store.drop_hints();

@@ -58,6 +58,8 @@ impl Footprint {
         Self::with_budget(extents, config, config.memory.unwrap_or_else(default_budget))
     }
 
+    /// Shares `budget` out. What cannot shrink comes first, then read buffers to suit the weights that
+    /// stay on flash, and the cache takes the rest.
     fn with_budget(extents: Extents, config: &Config, budget: u64) -> Result<Self, Error> {
         let mut footprint = Self::smallest(extents, config, budget)?;
         if config.memory.is_none() && footprint.min_bytes > budget {
@@ -77,6 +79,7 @@ impl Footprint {
             // Past a sixteenth of what is to spare, memory does more good in the cache.
             let spare = budget.saturating_sub(footprint.min_bytes) / 16;
             footprint.set_buffers(wanted.clamp(least, least.saturating_add(spare)));
+            // The cache is sized again below, once the buffers are known to fit.
             footprint.grow_cache(0);
             // Rounding to pages can take more than was to spare.
             if footprint.total_bytes() > budget {
@@ -111,6 +114,7 @@ impl Footprint {
         require(what, self.min_bytes, self.budget)
     }
 
+    /// The footprint with the least buffers, and with a cache only if `config` gives it a size.
     fn smallest(extents: Extents, config: &Config, budget: u64) -> Result<Self, Error> {
         let cache = match config.cache {
             None => 0,
@@ -179,7 +183,7 @@ impl Footprint {
         self.arena_with(&self.extents.store)
     }
 
-    /// The bundles that the cache holds.
+    /// The weights that the cache holds.
     pub fn cache_bytes(&self) -> u64 {
         self.extents.store.kept_bytes().iter().sum::<u64>().min(self.extents.ffn_bytes)
     }
@@ -189,7 +193,7 @@ impl Footprint {
         self.cache_bytes() == self.ffn_bytes()
     }
 
-    /// The part of the cache that holds the profile's most frequent clusters for good.
+    /// The part of the cache that always holds the profile's most frequent clusters.
     pub fn hot_bytes(&self) -> u64 {
         self.extents.store.kept_bytes()[0]
     }

@@ -10,7 +10,7 @@ use crate::ffn::matrices::{self, Ffn};
 use crate::ffn::model::{Described, Descriptions, unprofiled_share};
 use crate::pack::schema;
 
-/// Four to each halving of the chance that a token needs a neuron.
+/// Neurons are counted by the chance that a token needs them. The chance halves every four bins.
 const BINS: usize = 64;
 
 /// Neurons that are needed about equally often.
@@ -38,16 +38,17 @@ pub struct Profile {
     /// The most frequent first.
     pub(super) bins: [Bin; BINS],
     pub(super) experts: Experts,
-    /// What one token passes through.
+    /// The layers that one token passes through.
     pub(super) layers: f64,
     pub(super) dense_bytes: f64,
     pub(super) predictor_bytes: f64,
     /// The share of tokens that use any one predictor.
     pub(super) predictor_usage: f64,
-    /// Of the largest bundle: the distance between two on flash, and its head if it can be read alone.
+    /// The bytes from one of the largest bundles to the next on flash.
     pub(super) stride: f64,
+    /// The bytes of such a bundle's gate, if that is worth reading alone.
     pub(super) head: Option<f64>,
-    /// Whether gates come out zero.
+    /// Whether the activation makes exact zeros.
     pub(super) sparse: bool,
     /// Weights in a byte.
     pub(super) density: f64,
@@ -158,6 +159,7 @@ impl Profile {
         Self { dense_bytes: bytes as f64, ..self }
     }
 
+    /// Adds `neurons` to the bin for the `chance` that a token needs each.
     fn count(&mut self, neurons: usize, chance: f32) {
         let chance = if chance > 0.0 { chance.min(1.0) } else { 0.0 };
         // A float's exponent and first two fraction bits are its logarithm, in quarters.

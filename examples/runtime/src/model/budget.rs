@@ -62,6 +62,7 @@ impl Budget {
         memory::trim();
         let Resident { now, peak } = Resident::measure().unwrap_or(Resident { now: 0, peak: 0 });
         let baseline = now + MARGIN + options.threads as u64 * THREAD;
+        // The embeddings that can stay on flash do so, unless there is room for the whole model.
         let spare = file.spare_bytes()?;
         let resident = file.manifest.resident_bytes()? - spare;
         let own = baseline + resident + context_bytes as u64 + scratch as u64;
