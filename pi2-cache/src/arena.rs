@@ -15,7 +15,8 @@ pub(crate) use assert_unpadded;
 /// The part of a buffer that is still unused.
 ///
 /// The caller gets the buffer back as `[u8]` and may read it. Padding would leave uninitialised
-/// bytes there, so every type placed in it must pass `assert_unpadded!`.
+/// bytes there, so every type placed in it must pass `assert_unpadded!`. That cannot see an enum
+/// whose variants differ in size, so these types hold none.
 pub(crate) struct Arena<'m>(pub(crate) &'m mut [u8]);
 
 impl<'m> Arena<'m> {

@@ -59,7 +59,7 @@ impl<'m> Segment<'m> {
     /// each use, and poll with [`get`](Self::get).
     #[inline]
     pub fn lookup(&self, key: u32) -> Lookup<'m> {
-        if self.state.recent.is_some() {
+        if self.state.recent().is_some() {
             return self.touch_and_claim(key);
         }
         let Some(pair) = self.state.pair(key) else { return Lookup::Full };
@@ -88,7 +88,7 @@ impl<'m> Segment<'m> {
     pub fn touch(&self, key: u32, uses: f32) {
         let state = self.state;
         if key < state.shape.keys() {
-            match state.recent {
+            match state.recent() {
                 None => state.frequent.touch(key, clamp_uses(uses)),
                 Some(recent) => recent.touch(key, clamp_uses(uses)),
             }
@@ -102,10 +102,10 @@ impl<'m> Segment<'m> {
         let Some(entry) = state.entry(key).filter(|_| key < state.shape.keys()) else {
             return Lookup::Full;
         };
-        if let Some(recent) = state.recent {
+        if let Some(recent) = state.recent() {
             recent.claim(key, uses);
         }
-        self.pin_or_offer(key, entry, || match state.recent {
+        self.pin_or_offer(key, entry, || match state.recent() {
             None => state.frequent_victim(key, state.frequent.expected(key, uses)),
             Some(recent) => {
                 recent.victim(key, uses, state.idle(recent.sample(key, self.capacity())))
@@ -180,7 +180,7 @@ impl<'m> Segment<'m> {
     /// between 0 and 1, NaN counts as 0, and a key out of range is ignored.
     pub fn seed(&self, key: u32, share: f32) {
         if key < self.state.shape.keys() {
-            match self.state.recent {
+            match self.state.recent() {
                 None => self.state.frequent.seed(key, share),
                 Some(recent) => recent.seed(key, clamp(share, 1.0)),
             }

@@ -44,14 +44,17 @@ pub(crate) struct State<'m> {
     pub(crate) owners: &'m [AtomicU32],
     pub(crate) free: FreeSet<'m>,
     pub(crate) frequent: Frequent<'m>,
-    /// The policy, if the shape asks for it in place of `frequent`.
-    pub(crate) recent: Option<Recent<'m>>,
+    /// The two parts of [`Self::recent`]. As one `Option`, `None` would leave bytes uninitialised.
+    histories: &'m [History],
+    clock: Option<&'m Clock>,
     #[cfg(loom)]
     shadows: &'m [crate::sync::Shadow],
 }
 
 assert_unpadded!(Pair: [u32; 2], u32);
-assert_unpadded!(State: Shape, Data, &[Pair], u32, u32, &[u32], FreeSet, Frequent, Option<Recent>);
+assert_unpadded!(
+    State: Shape, Data, &[Pair], u32, u32, &[u32], FreeSet, Frequent, &[History], Option<&Clock>
+);
 
 /// The start of the data buffer, which the state borrows exclusively for `'m`.
 struct Data(NonNull<u8>);
@@ -84,12 +87,12 @@ impl<'m> State<'m> {
             entries: [Entry::absent(), Entry::absent()],
             policy: AtomicU32::new(Frequent::initial_word(pair)),
         })?;
-        let recent = match shape.policy() {
-            Policy::Frequent => None,
-            Policy::Recent => Some(Recent {
-                keys: arena.filled(shape.keys(), |_| History::new())?,
-                clock: arena.filled(1, |_| Clock::new())?.first()?,
-            }),
+        let (histories, clock) = match shape.policy() {
+            Policy::Frequent => (&[][..], None),
+            Policy::Recent => (
+                arena.filled(shape.keys(), |_| History::new())?,
+                arena.filled(1, |_| Clock::new())?.first(),
+            ),
         };
         let owners = arena.filled(shape.slots(), |_| AtomicU32::new(0))?;
         let free = arena.filled(FreeSet::words(shape.slots()), |_| AtomicU32::new(0))?;
@@ -104,10 +107,17 @@ impl<'m> State<'m> {
             owners,
             free: FreeSet::full(shape.slots(), free),
             frequent: Frequent::new(pairs, hand),
-            recent,
+            histories,
+            clock,
             #[cfg(loom)]
             shadows,
         }))
+    }
+
+    /// The policy, if the shape asks for it in place of `frequent`.
+    #[inline]
+    pub(crate) fn recent(&self) -> Option<Recent<'m>> {
+        self.clock.map(|clock| Recent { keys: self.histories, clock })
     }
 
     #[inline]
@@ -159,7 +169,7 @@ impl<'m> State<'m> {
 
     /// The policy's estimate of the share of steps that use `key`, which must be in range.
     pub(crate) fn heat(&self, key: u32) -> f32 {
-        self.recent.map_or_else(|| self.frequent.share(key), |recent| recent.heat(key))
+        self.recent().map_or_else(|| self.frequent.share(key), |recent| recent.heat(key))
     }
 
     /// The coldest idle key in a sample, and its slot, if `key` is worth more at `heat`.

@@ -4,7 +4,7 @@ mod common;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use common::{fetch, with_segment};
+use common::{POLICIES, fetch, with_segment};
 use pi2_cache::{Error, Lookup, Pinned, Segment, Shape, Ticket};
 
 #[test]
@@ -134,4 +134,20 @@ fn a_panicking_release_loses_nothing() {
         assert_eq!(cache.reclaim(|range, _| freed = Some(range)), 0);
         assert_eq!(freed, Some(1..4));
     });
+}
+
+/// The caller may read the buffer afterwards, so no byte of it may be left uninitialised.
+#[test]
+fn every_byte_of_the_metadata_is_written() {
+    for policy in POLICIES {
+        let shape = Shape::new(9, 5, 0).unwrap().with_policy(policy);
+        let mut metadata = vec![0; shape.metadata_bytes()];
+        let [over_zeros, over_ones] = [0x00, 0xff].map(|byte| {
+            metadata.fill(byte);
+            Segment::new(shape, &mut metadata, &mut []).unwrap();
+            metadata.clone()
+        });
+        let untouched = over_zeros.iter().zip(&over_ones).filter(|(a, b)| a != b).count();
+        assert_eq!(untouched, align_of::<usize>() - 1, "{policy:?}: only the room for alignment");
+    }
 }

@@ -70,7 +70,6 @@ pub(crate) struct Recent<'m> {
 
 assert_unpadded!(History: [f32; 3], [u32; 4], u32);
 assert_unpadded!(Clock: [u32; 3], [u32; LAGS]);
-assert_unpadded!(Option<Recent>: &[History], &Clock);
 
 impl Recent<'_> {
     pub(crate) fn touch(&self, key: u32, uses: f32) {
