@@ -3,7 +3,8 @@
 use alloc::vec::Vec;
 
 use super::Depth;
-use super::failure::{Call, Expected, Failure, Fault};
+use super::failure::{Call, Failure, Fault};
+use super::harness::Expected;
 use super::operands::used_scratch;
 use super::reference::{self, ACTIVATIONS, peak};
 use crate::format::{BLOCK, LANES};

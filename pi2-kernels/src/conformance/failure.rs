@@ -1,26 +1,34 @@
-//! What is reported, and the comparisons that report it.
+//! What the suite reports.
 
-use alloc::vec;
-use alloc::vec::Vec;
 use core::fmt;
 
-use crate::{Activation, Encoding, Error, Kernels, Output};
+use crate::{Activation, Encoding, Error};
 
 /// The first call that broke the contract.
 #[derive(Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Failure {
+    /// Which call it was.
+    pub call: Call,
+    /// What was wrong.
+    pub fault: Fault,
+}
+
+/// A call of an operation, and the shape of its arguments.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Call {
     /// The set's name.
     pub kernels: &'static str,
     /// The method that was called, such as `gemv_rows`.
     pub operation: &'static str,
-    /// That of the rows, or of an FFN's up rows. `quantize` and `activate` have none.
+    /// The encoding of the rows, or of an FFN's up rows. `quantize` and `activate` have none.
     pub encoding: Option<Encoding>,
-    /// That of an FFN's gate rows, if it has them.
+    /// The encoding of an FFN's gate rows, if it has them.
     pub gate: Option<Encoding>,
-    /// That of an FFN's down rows.
+    /// The encoding of an FFN's down rows.
     pub down: Option<Encoding>,
-    /// That of an FFN, or of `activate`.
+    /// The activation of an FFN, or the one given to `activate`.
     pub activation: Option<Activation>,
     /// Values in a row, or in a token.
     pub width: usize,
@@ -28,8 +36,6 @@ pub struct Failure {
     pub rows: usize,
     /// Tokens in the call.
     pub tokens: usize,
-    /// What was wrong.
-    pub fault: Fault,
 }
 
 /// What was wrong with a call. An index counts from the start of its output.
@@ -51,19 +57,7 @@ pub enum Fault {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kernels, operation, width, rows, tokens, fault, .. } = self;
-        write!(f, "the {kernels} kernels fail in {operation} (")?;
-        if let Some(activation) = self.activation {
-            write!(f, "{activation:?}, ")?;
-        }
-        let up = if self.down.is_some() { "up " } else { "" };
-        for (part, encoding) in [("gate ", self.gate), (up, self.encoding), ("down ", self.down)] {
-            encoding.map_or(Ok(()), |encoding| write!(f, "{part}{encoding}, "))?;
-        }
-        if self.encoding.is_some() {
-            write!(f, "rows {rows}, ")?;
-        }
-        write!(f, "width {width}, tokens {tokens}): {fault}")
+        write!(f, "the {} kernels fail in {}: {}", self.call.kernels, self.call, self.fault)
     }
 }
 
@@ -75,6 +69,23 @@ impl fmt::Debug for Failure {
 }
 
 impl core::error::Error for Failure {}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (", self.operation)?;
+        if let Some(activation) = self.activation {
+            write!(f, "{activation:?}, ")?;
+        }
+        let up = if self.down.is_some() { "up " } else { "" };
+        for (part, encoding) in [("gate ", self.gate), (up, self.encoding), ("down ", self.down)] {
+            encoding.map_or(Ok(()), |encoding| write!(f, "{part}{encoding}, "))?;
+        }
+        if self.encoding.is_some() {
+            write!(f, "rows {}, ", self.rows)?;
+        }
+        write!(f, "width {}, tokens {})", self.width, self.tokens)
+    }
+}
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -95,129 +106,5 @@ impl fmt::Display for Fault {
             }
             Self::Refused(error) => write!(f, "the call was refused: {error}"),
         }
-    }
-}
-
-/// A call under test: a [`Failure`] but for its fault.
-#[derive(Clone, Copy)]
-pub(super) struct Call {
-    pub kernels: &'static str,
-    pub operation: &'static str,
-    pub encoding: Option<Encoding>,
-    pub gate: Option<Encoding>,
-    pub down: Option<Encoding>,
-    pub activation: Option<Activation>,
-    pub width: usize,
-    pub rows: usize,
-    pub tokens: usize,
-}
-
-/// A value in f64, and how far from it a result may be.
-#[derive(Clone, Copy)]
-pub(super) struct Expected {
-    pub value: f64,
-    pub tolerance: f64,
-}
-
-/// Cells on each side of an output: more than a vector, and odd so that it is not aligned.
-const MARGIN: usize = 67;
-/// Adding the smallest weight to it shows, and so does its use as a result.
-const CANARY: f32 = -1.234e-20;
-
-impl Call {
-    /// One without rows.
-    pub fn new(kernels: Kernels, operation: &'static str, width: usize, tokens: usize) -> Self {
-        let (encoding, gate, down, activation) = (None, None, None, None);
-        Self {
-            kernels: kernels.name(),
-            operation,
-            encoding,
-            gate,
-            down,
-            activation,
-            width,
-            rows: 0,
-            tokens,
-        }
-    }
-
-    pub fn fails(self, fault: Fault) -> Failure {
-        let Self { kernels, operation, encoding, gate, down, activation, width, rows, tokens } =
-            self;
-        Failure { kernels, operation, encoding, gate, down, activation, width, rows, tokens, fault }
-    }
-
-    pub fn accept<T>(self, result: Result<T, Error>) -> Result<T, Failure> {
-        result.map_err(|error| self.fails(Fault::Refused(error)))
-    }
-
-    /// What `op` makes of `len` cells that hold `start`, with canaries around them.
-    pub fn run(
-        self,
-        len: usize,
-        start: f32,
-        op: impl FnOnce(&mut [f32]) -> Result<(), Error>,
-    ) -> Result<Vec<f32>, Failure> {
-        let mut cells = vec![CANARY; len + 2 * MARGIN];
-        cells[MARGIN..][..len].fill(start);
-        self.accept(op(&mut cells[MARGIN..][..len]))?;
-        let mut margins = (0..MARGIN).chain(MARGIN + len..cells.len());
-        if let Some(index) = margins.find(|&index| cells[index].to_bits() != CANARY.to_bits()) {
-            return Err(self.fails(Fault::StrayWrite { index: index as isize - MARGIN as isize }));
-        }
-        cells.truncate(MARGIN + len);
-        cells.drain(..MARGIN);
-        Ok(cells)
-    }
-
-    /// The same for a result of `columns` for each token, which `op` is given tile by tile.
-    pub fn run_tiled(
-        self,
-        columns: usize,
-        (down, across): (usize, usize),
-        start: f32,
-        mut op: impl FnMut(Output) -> Result<(), Error>,
-    ) -> Result<Vec<f32>, Failure> {
-        let mut stray = None;
-        let cells = self.run(self.tokens * columns, start, |cells| {
-            Output::new(cells, columns)?.tiles(down, across).try_for_each(|mut tile| {
-                let first = tile.columns().start;
-                for (token, row) in tile.tokens().zip(tile.rows()) {
-                    let written = row.iter().position(|cell| cell.to_bits() != start.to_bits());
-                    stray = stray.or(written.map(|column| token * columns + first + column));
-                }
-                op(tile)
-            })
-        })?;
-        stray
-            .map_or(Ok(cells), |index| Err(self.fails(Fault::StrayWrite { index: index as isize })))
-    }
-
-    pub fn near(self, index: usize, actual: f32, expected: Expected) -> Result<(), Failure> {
-        let Expected { value: expected, tolerance } = expected;
-        if (f64::from(actual) - expected).abs() <= tolerance {
-            return Ok(());
-        }
-        Err(self.fails(Fault::Inexact { index, actual, expected, tolerance }))
-    }
-
-    pub fn same_bits(
-        self,
-        whole: impl IntoIterator<Item = f32>,
-        split: impl IntoIterator<Item = f32>,
-    ) -> Result<(), Failure> {
-        let mut pairs = whole.into_iter().zip(split).enumerate();
-        match pairs.find(|(_, (whole, split))| whole.to_bits() != split.to_bits()) {
-            Some((index, (whole, split))) => Err(self.fails(Fault::Split { index, whole, split })),
-            None => Ok(()),
-        }
-    }
-
-    pub fn not_finite(self, index: usize, actual: f32) -> Result<(), Failure> {
-        if actual.is_finite() { Err(self.fails(Fault::Finite { index, actual })) } else { Ok(()) }
-    }
-
-    pub fn none_finite(self, results: &[f32]) -> Result<(), Failure> {
-        results.iter().enumerate().try_for_each(|(index, &actual)| self.not_finite(index, actual))
     }
 }

@@ -4,7 +4,8 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use super::Case;
-use super::failure::{Call, Expected, Failure};
+use super::failure::{Call, Failure};
+use super::harness::Expected;
 use super::operands::Tokens;
 use super::reference::{ACTIVATIONS, COARSE, FINE, Sum, activate, dot, factor, values};
 use crate::ops::COARSE_WIDTH;

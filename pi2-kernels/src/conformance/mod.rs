@@ -23,12 +23,12 @@ mod elementwise;
 mod failure;
 mod ffn;
 mod gguf;
+mod harness;
 mod operands;
 mod products;
 mod reference;
 
-use failure::Call;
-pub use failure::{Failure, Fault};
+pub use failure::{Call, Failure, Fault};
 
 use crate::random::Random;
 use crate::{Encoding, Kernels, RowFormat};

@@ -3,7 +3,8 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::failure::{Call, Expected, Failure};
+use super::failure::{Call, Failure};
+use super::harness::Expected;
 use crate::format::BLOCK;
 use crate::{Activation, Block, RowFormat};
 

@@ -81,7 +81,7 @@ macro_rules! wrong_sets {
                 let failure = check_encodings(Kernels::PORTABLE.with(&SET), Depth::Quick, &[Encoding::Q4]);
                 let failure = failure.unwrap_err();
                 let is_expected = matches!(failure.fault, Fault::$fault { .. });
-                assert!(failure.operation == $operation && is_expected, "{failure}");
+                assert!(failure.call.operation == $operation && is_expected, "{failure}");
             })*
         }
     };
