@@ -226,10 +226,8 @@ pub(crate) unsafe fn gemm(kernel: Product, rows: Rows, x: Input, out: Cells) {
         let products = &mut products[..x.tokens() * rows.len()];
         kernel(rows, x, products);
         for (token, products) in (first..).zip(products.chunks(rows.len())) {
-            for (row, &product) in products.iter().enumerate() {
-                // SAFETY: the caller vouches for this cell.
-                unsafe { out.at(token, row).write(product) };
-            }
+            // SAFETY: the caller vouches for these cells.
+            unsafe { out.write_token(token, products) };
         }
     }
 }

@@ -70,3 +70,12 @@ pub(crate) fn expect(what: &'static str, expected: usize, actual: usize) -> Resu
 pub(crate) fn whole(what: &'static str, len: usize, unit: usize) -> Result<usize, Error> {
     expect(what, len.div_ceil(unit).saturating_mul(unit), len).map(|()| len / unit)
 }
+
+/// Refuses an index that is not below `count`.
+#[inline]
+pub(crate) fn check_indices(indices: &[u32], count: usize) -> Result<(), Error> {
+    match indices.iter().max().map(|&index| index as usize) {
+        Some(index) if index >= count => Err(Error::Index { index, count }),
+        _ => Ok(()),
+    }
+}

@@ -21,7 +21,7 @@
 use core::array::from_fn;
 
 use crate::encoding::{Encoding, Levels, peak};
-use crate::error::{Error, expect};
+use crate::error::{Error, check_indices, expect};
 use crate::format::{BLOCK, Block, GROUP_WIDTH, LANES, Place, RowFormat};
 use crate::input::InputGroup;
 use crate::isa::GgufOps;
@@ -87,7 +87,7 @@ impl<'a> Matrix<'a> {
         out: &mut [f32],
     ) -> Result<(), Error> {
         expect("length of the output", rows.len(), out.len())?;
-        self.check(rows)?;
+        check_indices(rows, self.rows)?;
         self.dots(kernels, |index| rows[index] as usize, x, out)
     }
 
@@ -105,7 +105,7 @@ impl<'a> Matrix<'a> {
     ) -> Result<(), Error> {
         expect("number of weights", rows.len(), weights.len())?;
         expect("length of the output", self.format.width(), out.len())?;
-        self.check(rows)?;
+        check_indices(rows, self.rows)?;
         for (rows, weights) in rows.chunks(RUN).zip(weights.chunks(RUN)) {
             let list = RowList::new(self.format, rows.iter().map(|&row| self.row(row as usize)));
             // SAFETY: `kernels` proves the instructions, and the sizes have just been checked.
@@ -192,13 +192,6 @@ impl<'a> Matrix<'a> {
     #[inline]
     fn row(self, index: usize) -> &'a [u8] {
         &self.bytes[index * self.stride..][..self.format.bytes()]
-    }
-
-    fn check(self, indices: &[u32]) -> Result<(), Error> {
-        match indices.iter().max().map(|&index| index as usize) {
-            Some(index) if index >= self.rows => Err(Error::Index { index, count: self.rows }),
-            _ => Ok(()),
-        }
     }
 
     fn ops(self, kernels: Kernels) -> &'static GgufOps {

@@ -49,16 +49,6 @@ impl<'a> Matrix<'a> {
         let bytes = self.bytes.get(rows.start.checked_mul(size)?..rows.end.checked_mul(size)?)?;
         Some(Self { bytes, ..self })
     }
-
-    /// Refuses an index that names no row.
-    #[inline]
-    pub(crate) fn check(self, indices: &[u32]) -> Result<(), Error> {
-        let count = self.rows();
-        match indices.iter().max().map(|&index| index as usize) {
-            Some(index) if index >= count => Err(Error::Index { index, count }),
-            _ => Ok(()),
-        }
-    }
 }
 
 impl core::fmt::Debug for Matrix<'_> {

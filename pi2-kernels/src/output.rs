@@ -116,6 +116,18 @@ impl Cells {
         self.start.wrapping_add(token * self.token_stride + column * self.column_stride)
     }
 
+    /// Writes `values` to the first columns of `token`.
+    ///
+    /// # Safety
+    /// Those cells can be written.
+    #[inline(always)]
+    pub unsafe fn write_token(self, token: usize, values: &[f32]) {
+        for (column, &value) in values.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { self.at(token, column).write(value) };
+        }
+    }
+
     /// The same table without its first `tokens` tokens.
     #[allow(dead_code, reason = "the portable set has no GEMM")]
     #[inline(always)]

@@ -276,6 +276,6 @@ impl fmt::Display for Encoding {
 
 /// The first weight of the largest magnitude, with its sign.
 #[inline]
-pub(crate) fn peak(weights: &[f32; BLOCK]) -> f32 {
+pub(crate) fn peak(weights: &[f32]) -> f32 {
     weights.iter().fold(0f32, |a, &b| if b.abs() > a.abs() { b } else { a })
 }

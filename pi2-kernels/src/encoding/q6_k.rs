@@ -5,7 +5,7 @@ use core::array::from_fn;
 use half::f16;
 
 use super::quant::{Quant, Unpacked, bytes_at, f16_at, two_bits};
-use super::{Definition, Packer};
+use super::{Definition, Packer, peak};
 use crate::error::Error;
 use crate::format::round;
 use crate::isa::OpsTable;
@@ -59,8 +59,6 @@ impl Quant for Q6K {
 }
 
 fn quantize(weights: &[f32], bytes: &mut [u8]) -> Result<(), Error> {
-    let peak =
-        |values: &[f32]| values.iter().fold(0f32, |a, &b| if b.abs() > a.abs() { b } else { a });
     let inverse = |scale: f32| if scale == 0.0 { 0.0 } else { scale.recip() };
     let runs = weights.as_chunks::<16>().0;
     let ideal: [f32; 16] = from_fn(|run| peak(&runs[run]) / -32.0);

@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::dot::listed;
-use crate::error::{Error, expect};
+use crate::error::{Error, check_indices, expect};
 use crate::format::{BLOCK, LANES, RowFormat};
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
@@ -29,7 +29,7 @@ impl Kernels {
         format.encoding().check_accumulates()?;
         expect("number of weights", rows.len(), weights.len())?;
         expect("length of the output", format.width(), out.len())?;
-        matrix.check(rows)?;
+        check_indices(rows, matrix.rows())?;
         for (first, weights) in (0..).step_by(RUN).zip(weights.chunks(RUN)) {
             self.sum_rows(listed(matrix, &rows[first..]).rows(), weights, 0..format.blocks(), out);
         }

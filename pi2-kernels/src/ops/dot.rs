@@ -2,7 +2,7 @@
 
 use crate::custom;
 use crate::encoding::Encoding;
-use crate::error::{Error, expect, whole};
+use crate::error::{Error, check_indices, expect, whole};
 use crate::format::RowFormat;
 use crate::input::{Input, InputGroup};
 use crate::isa::Ops;
@@ -104,7 +104,7 @@ impl Kernels {
     ) -> Result<(), Error> {
         x.check(matrix.format(), 1)?;
         expect("length of the output", rows.len(), out.len())?;
-        matrix.check(rows)?;
+        check_indices(rows, matrix.rows())?;
         for (first, out) in (0..).step_by(RUN).zip(out.chunks_mut(RUN)) {
             self.dots(listed(matrix, &rows[first..]).rows(), x, out);
         }
@@ -172,10 +172,8 @@ impl Kernels {
         let products = &mut [0.0; RUN][..rows.len()];
         for (token, x) in x.chunks(1).enumerate() {
             self.dots(rows, x, products);
-            for (row, &product) in products.iter().enumerate() {
-                // SAFETY: the caller vouches for this cell.
-                unsafe { out.at(token, row).write(product) };
-            }
+            // SAFETY: the caller vouches for these cells.
+            unsafe { out.write_token(token, products) };
         }
     }
 }

@@ -129,10 +129,8 @@ unsafe fn gemm_by<V: Vector>(parts: &Parts<V>, rows: Rows, x: Input, out: Cells)
         let products = &mut [0.0; RUN][..rows.len()];
         for (token, x) in x.groups().chunks(stride).enumerate() {
             (parts.narrow)(rows, x, products);
-            for (row, &product) in products.iter().enumerate() {
-                // SAFETY: the caller vouches for this cell.
-                unsafe { out.at(token, row).write(product) };
-            }
+            // SAFETY: the caller vouches for these cells.
+            unsafe { out.write_token(token, products) };
         }
         return;
     }
