@@ -9,6 +9,15 @@ use crate::kernels::Kernels;
 use crate::matrix::Matrix;
 use crate::rows::{RUN, RowList, Rows};
 
+/// How far a kernel may round each product of a row's weight and a block's scale.
+#[derive(Clone, Copy)]
+pub(super) enum Precision {
+    /// To a 16-bit integer.
+    Fine,
+    /// To an 8-bit integer.
+    Coarse,
+}
+
 impl Kernels {
     /// Adds `weights[i]` times row `rows[i]` to `out`, for each `i`, reading no other row.
     ///
@@ -31,7 +40,8 @@ impl Kernels {
         expect("length of the output", format.width(), out.len())?;
         check_indices(rows, matrix.rows())?;
         for (first, weights) in (0..).step_by(RUN).zip(weights.chunks(RUN)) {
-            self.sum_rows(listed(matrix, &rows[first..]).rows(), weights, 0..format.blocks(), out);
+            let list = listed(matrix, &rows[first..]);
+            self.sum_rows(Precision::Fine, list.rows(), weights, 0..format.blocks(), out);
         }
         Ok(())
     }
@@ -55,7 +65,7 @@ impl Kernels {
                 len += usize::from(row.1 != 0.0);
             }
             let list = RowList::new(format, run[..len].iter().copied());
-            self.sum_rows(list.rows(), &weights[..len], blocks.clone(), out);
+            self.sum_rows(Precision::Fine, list.rows(), &weights[..len], blocks.clone(), out);
             total += len;
             if len < RUN {
                 return total;
@@ -63,18 +73,11 @@ impl Kernels {
         }
     }
 
-    /// The `accumulate` kernel.
+    /// The `accumulate` kernel. Callers have checked the sizes, and cut `blocks` at whole groups.
     #[inline]
-    fn sum_rows(self, rows: Rows, weights: &[f32], blocks: Range<usize>, out: &mut [f32]) {
-        self.sum_rows_at(false, rows, weights, blocks, out);
-    }
-
-    /// The same, or its `coarse` form if there is one. Callers have checked the sizes and put
-    /// `blocks` on groups.
-    #[inline]
-    pub(super) fn sum_rows_at(
+    pub(super) fn sum_rows(
         self,
-        coarse: bool,
+        precision: Precision,
         rows: Rows,
         weights: &[f32],
         blocks: Range<usize>,
@@ -90,7 +93,10 @@ impl Kernels {
                 return kernel(rows, weights, blocks, out);
             }
             let ops = self.ops(rows.format());
-            let kernel = ops.accumulate_coarse.filter(|_| coarse).or(ops.accumulate);
+            let kernel = match precision {
+                Precision::Fine => ops.accumulate,
+                Precision::Coarse => ops.accumulate_coarse.or(ops.accumulate),
+            };
             let kernel = kernel.expect("callers refuse an encoding that cannot be accumulated");
             // SAFETY: `self` proves the instructions, and the sizes have just been checked.
             unsafe { kernel(rows, weights, blocks, out) };

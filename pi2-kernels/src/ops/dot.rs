@@ -1,10 +1,8 @@
 //! Products of rows with inputs.
 
 use crate::custom;
-use crate::encoding::Encoding;
-use crate::error::{Error, check_indices, expect, whole};
-use crate::format::RowFormat;
-use crate::input::{Input, InputGroup};
+use crate::error::{Error, check_indices, expect};
+use crate::input::Input;
 use crate::isa::Ops;
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
@@ -12,35 +10,6 @@ use crate::output::{Cells, Output};
 use crate::rows::{ABREAST, RUN, RowList, Rows};
 
 impl Kernels {
-    /// Quantises any number of tokens of `width` activations into the start of `scratch`.
-    ///
-    /// Each block of 32 is rounded to 127 steps of its largest magnitude. NaN and infinity are not
-    /// hidden: they make the results that depend on them NaN or infinite.
-    ///
-    /// # Errors
-    /// [`Error::Width`] for a bad width. [`Error::Length`] unless `x` holds whole tokens and
-    /// `scratch` has at least [`InputGroup::needed`] groups.
-    pub fn quantize<'a>(
-        self,
-        x: &[f32],
-        width: usize,
-        scratch: &'a mut [InputGroup],
-    ) -> Result<Input<'a>, Error> {
-        RowFormat::new(Encoding::Q8, width)?;
-        let needed = InputGroup::needed(whole("values of whole tokens", x.len(), width)?, width);
-        expect("groups of scratch", needed, scratch.len().min(needed))?;
-        let groups = &mut scratch[..needed];
-        let tokens = groups.chunks_exact_mut(InputGroup::needed(1, width));
-        for (x, groups) in x.chunks_exact(width).zip(tokens) {
-            match self.custom.and_then(|set| set.quantize) {
-                Some(kernel) => kernel(x, groups),
-                // SAFETY: `self` proves the instructions, and this is one token with its groups.
-                None => unsafe { (self.set.quantize)(x, groups) },
-            }
-        }
-        Input::new(groups, width)
-    }
-
     /// Sets `out[r]` to the product of row `r` with the one token of `x`.
     ///
     /// # Errors

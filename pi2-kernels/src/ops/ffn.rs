@@ -1,6 +1,6 @@
 //! The fused FFN for one token.
 
-use crate::activation::Activation;
+use super::accumulate::Precision;
 use crate::bundle::BundleFormat;
 use crate::error::{Error, expect, whole};
 use crate::input::Input;
@@ -177,7 +177,8 @@ impl Kernels {
         hidden.iter_mut().for_each(|hidden| *hidden *= scale);
         let (row, hidden) = (down.format(), &hidden[..down.len()]);
         let coarse = row.width() >= COARSE_WIDTH && !format.activation().is_sparse();
-        self.sum_rows_at(coarse, down, hidden, 0..row.blocks(), out);
+        let precision = if coarse { Precision::Coarse } else { Precision::Fine };
+        self.sum_rows(precision, down, hidden, 0..row.blocks(), out);
         hidden.iter().map(|&hidden| u32::from(hidden != 0.0)).sum::<u32>() as usize
     }
 
@@ -193,35 +194,6 @@ impl Kernels {
         let list = RowList::new(format.input_row(0), rows_at(&[head], format.row_offset(0)));
         self.gates(format, [head].into_iter(), list.rows(), x, &mut gate);
         Ok(gate[0] != 0.0)
-    }
-
-    /// Replaces each of `gates` by its [activation](Activation::apply), [combined](Activation::combine)
-    /// with its up projection if there are `ups`. Every built-in set gives the same bits.
-    ///
-    /// # Errors
-    /// [`Error::Length`] unless there are as many `ups` as `gates`.
-    pub fn activate(
-        self,
-        activation: Activation,
-        gates: &mut [f32],
-        ups: Option<&[f32]>,
-    ) -> Result<(), Error> {
-        expect("number of up projections", gates.len(), ups.map_or(gates.len(), <[f32]>::len))?;
-        self.activate_all(activation, gates, ups);
-        Ok(())
-    }
-
-    /// The `activate` kernel. Any `ups` are as many as `gates`.
-    #[inline]
-    fn activate_all(self, activation: Activation, gates: &mut [f32], ups: Option<&[f32]>) {
-        let Some(kernel) = self.custom.and_then(|set| set.activate) else {
-            // SAFETY: `self` proves the instructions.
-            return unsafe { (self.set.activate)(activation, gates, ups) };
-        };
-        kernel(activation, gates);
-        if let Some(ups) = ups {
-            activation.combine_all(gates, ups);
-        }
     }
 
     /// The activation of each bundle's first row.

@@ -2,6 +2,7 @@
 
 mod accumulate;
 mod dot;
+mod elementwise;
 mod ffn;
 mod ffn_batch;
 

@@ -1,6 +1,7 @@
 //! The operations check their arguments, so sizes can disagree below them only through a bug.
 //! That must stop the program, and never skip work.
 
+use super::accumulate::Precision;
 use crate::rows::RowList;
 use crate::{Encoding, Input, InputGroup, Kernels, Matrix, RowFormat};
 
@@ -22,7 +23,7 @@ fn dots(width: usize, tokens: usize, outputs: usize) {
 
 fn sum(weights: usize, blocks: usize, outputs: usize) {
     let (weights, out) = (&[1.0; 3][..weights], &mut [0.0; 96][..outputs]);
-    Kernels::PORTABLE.sum_rows_at(false, two_rows().rows(), weights, 0..blocks, out);
+    Kernels::PORTABLE.sum_rows(Precision::Fine, two_rows().rows(), weights, 0..blocks, out);
 }
 
 #[test]
