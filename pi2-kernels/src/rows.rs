@@ -4,10 +4,10 @@ use core::marker::PhantomData;
 
 use crate::format::{Block, RowFormat};
 
-/// The most rows in one call of a kernel, other than a batched accumulate.
+/// The length of a *run*: the most rows in one call of a kernel, other than a batched accumulate.
 pub(crate) const RUN: usize = 32;
 /// Rows that a kernel may read side by side. RAM serves a few streams a quarter faster than one.
-pub(crate) const ABREAST: usize = 4;
+pub(crate) const STREAMS: usize = 4;
 /// The most rows by which a prefetch leads.
 const MAX_LEAD: usize = 8;
 /// Bytes by which a prefetch should lead, to hide the latency of RAM.
@@ -54,7 +54,7 @@ impl<'a> Rows<'a> {
         self.ahead
     }
 
-    /// For each row, the one that takes its place when rows are read [`ABREAST`]. It may dangle.
+    /// For each row, the next in its stream when rows are read [`STREAMS`] at a time. It may dangle.
     #[inline(always)]
     #[allow(dead_code, reason = "the portable kernels do not prefetch")]
     pub(crate) fn successors(self) -> &'a [*const u8] {
@@ -149,7 +149,7 @@ impl<'a> RowList<'a> {
     /// RAM reaches its full rate only when addresses come in order, and the rows of bundles are
     /// not read in order. So each run asks for the next, from start to end.
     #[inline(always)]
-    pub fn beside(format: RowFormat, bytes: &'a [u8], stride: usize, stream: *const u8) -> Self {
+    pub fn strided(format: RowFormat, bytes: &'a [u8], stride: usize, stream: *const u8) -> Self {
         let mut starts = [bytes.as_ptr(); 2 * RUN];
         for index in 0..RUN {
             starts[index] = bytes.as_ptr().wrapping_add(index * stride);
@@ -207,7 +207,7 @@ impl<'a> RowList<'a> {
     #[inline(always)]
     pub fn rows(&self) -> Rows<'_> {
         let from = |first: usize| &self.starts[first..][..self.len];
-        let (starts, ahead, successors) = (from(0), from(self.lead), from(ABREAST));
+        let (starts, ahead, successors) = (from(0), from(self.lead), from(STREAMS));
         Rows { format: self.format, starts, ahead, successors, streams: self.lead == RUN }
     }
 }

@@ -1,4 +1,4 @@
-//! Weights in huge pages, and the part of them that each turn reads.
+//! Weights in huge pages, and the part of them that each iteration reads.
 
 use std::ops::Range;
 use std::vec;
@@ -77,8 +77,8 @@ impl Memory {
     }
 
     /// `len` bytes of whole rows: always the same in cache, and from RAM the next in rotation.
-    pub fn take(&self, place: Place, len: usize, turn: usize) -> &[u8] {
-        let copy = if place == Place::Ram { turn % (self.used.len() / len.max(1)) } else { 0 };
+    pub fn take(&self, place: Place, len: usize, iteration: usize) -> &[u8] {
+        let copy = if place == Place::Ram { iteration % (self.used.len() / len.max(1)) } else { 0 };
         &self.bytes[self.used.start + copy * len..][..len]
     }
 }

@@ -23,7 +23,7 @@
 //! | `BENCH_KERNELS` | `portable,avx2+avx512` | the sets, from those given and the built-in ones |
 //! | `BENCH_CORES` | `7` | pins a thread to each of these cores |
 //! | `BENCH_THREADS` | `2` | runs that many copies at once, and adds their rates |
-//! | `BENCH_RAM_MIB` | `4096` | the memory that turns from RAM rotate through; else 1024 |
+//! | `BENCH_RAM_MIB` | `4096` | the memory that iterations from RAM rotate through; else 1024 |
 //!
 //! Any of the first three replaces the default list of ids by every operation on every combination.
 
@@ -79,7 +79,7 @@ pub fn run(sets: &[Kernels]) -> Result<(), SettingError> {
                 });
                 let (memory, bytes): (&Memory, _) = (memory, case.bytes());
                 let mut operands = Operands::new(kernels, case);
-                move |turn| operands.run(memory.take(case.place, bytes, turn), turn)
+                move |iteration| operands.run(memory.take(case.place, bytes, iteration), iteration)
             });
             if let Some(timing) = timing {
                 limits.report(&mut timer, case, timing);
@@ -101,7 +101,12 @@ struct Limits<'a, F> {
 
 impl<F: FnOnce() -> RefCell<Memory>> Limits<'_, F> {
     /// Prints a result as a share of the limit that it comes nearest to.
-    fn report(&self, timer: &mut Timer, case: Case, Timing { turns_a_second, cycles }: Timing) {
+    fn report(
+        &self,
+        timer: &mut Timer,
+        case: Case,
+        Timing { iterations_per_second, cycles }: Timing,
+    ) {
         let stream = *self.stream[case.place as usize].get_or_init(|| {
             let memory = self.memory.borrow();
             case.place.stream_bytes() as f64 * timer.best(|| stream::reader(&memory, case.place))
@@ -116,7 +121,7 @@ impl<F: FnOnce() -> RefCell<Memory>> Limits<'_, F> {
         } else {
             (bytes, "B", stream, format!("stream/{}", case.place.name()))
         };
-        let rate = work * turns_a_second;
+        let rate = work * iterations_per_second;
         println!(
             "{:24}limit:  {:.1} G{unit}/s is {:.0}% of {name}, {:.1} G{unit}/s",
             "",
@@ -125,7 +130,11 @@ impl<F: FnOnce() -> RefCell<Memory>> Limits<'_, F> {
             limit / 1e9
         );
         if let Some(cycles) = cycles {
-            println!("{:24}cycles: {cycles:.0} a turn, {:.2} {unit} a cycle", "", work / cycles);
+            println!(
+                "{:24}cycles: {cycles:.0} per iteration, {:.2} {unit} per cycle",
+                "",
+                work / cycles
+            );
         }
         println!();
     }

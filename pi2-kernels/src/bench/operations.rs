@@ -1,4 +1,4 @@
-//! One turn of each operation, and its size.
+//! One iteration of each operation, and its size.
 
 use std::string::String;
 use std::vec::Vec;
@@ -13,7 +13,7 @@ use crate::{
 
 /// Selections to rotate through from RAM: a prime, so that each meets every copy of the weights.
 const SELECTIONS: usize = 61;
-/// The most neurons in a turn of a batch, as in a step of the engine's prefill.
+/// The most neurons in an iteration of a batch, as in a step of the engine's prefill.
 const BATCH_NEURONS: usize = 1024;
 /// Neurons that a batched FFN takes at once, so that they are still in cache for its second half.
 const SPAN: usize = 256;
@@ -39,7 +39,7 @@ pub struct Operation {
     run: Run,
 }
 
-/// Takes the weights and the number of the turn.
+/// Takes the weights and the number of the iteration.
 type Run = fn(&mut Operands, &[u8], usize) -> Result<(), Error>;
 
 const fn dense(name: &'static str, run: Run) -> Operation {
@@ -93,7 +93,7 @@ pub static OPERATIONS: [Operation; 16] = [
 pub struct Case {
     pub operation: &'static Operation,
     pub row: RowFormat,
-    /// Those of the shape. A turn may have fewer.
+    /// Those of the shape. An iteration may have fewer.
     pub all_neurons: usize,
     pub place: Place,
     pub percent: usize,
@@ -113,7 +113,7 @@ impl Case {
         if self.operation.takes == Takes::OneToken { self.percent } else { 100 }
     }
 
-    /// In a turn. In cache they are cut to as many as fit: whole runs, if there is room for one.
+    /// In an iteration. In cache they are cut to as many as fit: whole runs, if there is room for one.
     fn neurons(self) -> usize {
         let fitting = CACHE_BYTES / (self.operation.reads * self.row.bytes());
         let fitting = if fitting < 32 { fitting.max(1) } else { fitting / 32 * 32 };
@@ -129,7 +129,7 @@ impl Case {
         (self.neurons() * self.percent_read()).div_ceil(100)
     }
 
-    /// Of the weights that a turn is given.
+    /// Of the weights that an iteration is given.
     pub fn bytes(self) -> usize {
         (self.neurons() * self.operation.rows).saturating_mul(self.row.bytes())
     }
@@ -141,7 +141,7 @@ impl Case {
         }
     }
 
-    /// Those that a turn needs. A sparse batch needs every gate, and the rest of what fires.
+    /// Those that an iteration needs. A sparse batch needs every gate, and the rest of what fires.
     pub fn multiplies(self) -> f64 {
         let Operation { rows, reads, .. } = *self.operation;
         let firing = self.percent as f64 / self.percent_read() as f64;
@@ -190,8 +190,8 @@ impl Operands {
         Self { kernels, case, values, x, gguf_x, selections, hidden, out, quantized }
     }
 
-    pub fn run(&mut self, weights: &[u8], turn: usize) {
-        (self.case.operation.run)(self, weights, turn).expect("the sizes agree");
+    pub fn run(&mut self, weights: &[u8], iteration: usize) {
+        (self.case.operation.run)(self, weights, iteration).expect("the sizes agree");
         std::hint::black_box(self);
     }
 
@@ -238,19 +238,19 @@ fn gemv(it: &mut Operands, weights: &[u8], _: usize) -> Result<(), Error> {
 }
 
 /// What an FFN costs an engine that skips nothing.
-fn three_gemvs(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
-    weights.chunks(weights.len() / 3).try_for_each(|matrix| gemv(it, matrix, turn))
+fn three_gemvs(it: &mut Operands, weights: &[u8], iteration: usize) -> Result<(), Error> {
+    weights.chunks(weights.len() / 3).try_for_each(|matrix| gemv(it, matrix, iteration))
 }
 
-fn gemv_rows(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
+fn gemv_rows(it: &mut Operands, weights: &[u8], iteration: usize) -> Result<(), Error> {
     let (matrix, x) = (Matrix::new(it.case.row, weights)?, Input::new(&it.x, it.width())?);
-    let rows = &it.selections[turn % it.selections.len()];
+    let rows = &it.selections[iteration % it.selections.len()];
     it.kernels.gemv_rows(matrix, rows, x, &mut it.hidden[..rows.len()])
 }
 
-fn accumulate(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
+fn accumulate(it: &mut Operands, weights: &[u8], iteration: usize) -> Result<(), Error> {
     let (matrix, rows) =
-        (Matrix::new(it.case.row, weights)?, &it.selections[turn % it.selections.len()]);
+        (Matrix::new(it.case.row, weights)?, &it.selections[iteration % it.selections.len()]);
     it.kernels.accumulate(matrix, rows, &it.hidden[..rows.len()], &mut it.out)
 }
 
@@ -263,7 +263,7 @@ fn fires(it: &mut Operands, weights: &[u8], _: usize) -> Result<(), Error> {
 }
 
 /// Every selected neuron fires, so that all three of its rows are read.
-fn ffn(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
+fn ffn(it: &mut Operands, weights: &[u8], iteration: usize) -> Result<(), Error> {
     let activation =
         if it.case.percent == 100 { Activation::Silu } else { Activation::FatRelu(f32::MIN) };
     let (format, x) = (BundleFormat::new(it.case.row, activation), Input::new(&it.x, it.width())?);
@@ -271,7 +271,7 @@ fn ffn(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
         return it.kernels.ffn_streamed(format, [weights, &[]], x, 1.0, &mut it.out).map(drop);
     }
     let bundle = |&neuron: &u32| &weights[neuron as usize * format.bytes()..][..format.bytes()];
-    let bundles = Vec::from_iter(it.selections[turn % it.selections.len()].iter().map(bundle));
+    let bundles = Vec::from_iter(it.selections[iteration % it.selections.len()].iter().map(bundle));
     it.kernels.ffn(format, &bundles, x, 1.0, &mut it.out).map(drop)
 }
 
@@ -295,11 +295,11 @@ fn ffn_down(it: &mut Operands, weights: &[u8], _: usize) -> Result<(), Error> {
     it.kernels.ffn_down(format, &bundles, hidden, Output::new(&mut it.out, format.width())?)
 }
 
-fn ffn_batch(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
+fn ffn_batch(it: &mut Operands, weights: &[u8], iteration: usize) -> Result<(), Error> {
     let span = it.batch_format().bytes().saturating_mul(SPAN);
-    weights
-        .chunks(span)
-        .try_for_each(|span| ffn_hidden(it, span, turn).and_then(|()| ffn_down(it, span, turn)))
+    weights.chunks(span).try_for_each(|span| {
+        ffn_hidden(it, span, iteration).and_then(|()| ffn_down(it, span, iteration))
+    })
 }
 
 fn gguf_gemv(it: &mut Operands, weights: &[u8], _: usize) -> Result<(), Error> {
@@ -307,12 +307,12 @@ fn gguf_gemv(it: &mut Operands, weights: &[u8], _: usize) -> Result<(), Error> {
     it.gguf(weights)?.gemv(it.kernels, &it.gguf_x, &mut it.hidden[..rows])
 }
 
-fn gguf_rows(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
-    let rows = &it.selections[turn % it.selections.len()];
+fn gguf_rows(it: &mut Operands, weights: &[u8], iteration: usize) -> Result<(), Error> {
+    let rows = &it.selections[iteration % it.selections.len()];
     it.gguf(weights)?.gemv_rows(it.kernels, rows, &it.gguf_x, &mut it.hidden[..rows.len()])
 }
 
-fn gguf_accumulate(it: &mut Operands, weights: &[u8], turn: usize) -> Result<(), Error> {
-    let rows = &it.selections[turn % it.selections.len()];
+fn gguf_accumulate(it: &mut Operands, weights: &[u8], iteration: usize) -> Result<(), Error> {
+    let rows = &it.selections[iteration % it.selections.len()];
     it.gguf(weights)?.accumulate(it.kernels, rows, &it.hidden[..rows.len()], &mut it.out)
 }

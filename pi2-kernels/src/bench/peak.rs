@@ -16,7 +16,7 @@ pub struct Loop {
 
 impl Loop {
     pub fn fastest() -> Self {
-        let femtoseconds_a_multiply = |it: &Self| {
+        let femtoseconds_per_multiply = |it: &Self| {
             let times = (0..15).map(|_| {
                 let started = Instant::now();
                 (it.run)();
@@ -24,7 +24,7 @@ impl Loop {
             });
             times.min().map(|time| 1_000_000 * time / it.multiplies as u128)
         };
-        loops().into_iter().min_by_key(femtoseconds_a_multiply).expect("there is a plain loop")
+        loops().into_iter().min_by_key(femtoseconds_per_multiply).expect("there is a plain loop")
     }
 }
 

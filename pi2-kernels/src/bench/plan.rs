@@ -94,7 +94,7 @@ pub fn cases(settings: &Settings) -> Result<Vec<Case>, SettingError> {
     let mut ids = HashSet::new();
     cases.retain(|case| ids.insert((case.operation.name, case.id(Kernels::PORTABLE))));
 
-    // With one copy of the weights, each turn would find the end of the last in cache.
+    // With one copy of the weights, each iteration would find the end of the last in cache.
     match cases.iter().map(|case| case.bytes().saturating_mul(2)).max() {
         Some(needed) if needed > settings.ram_bytes => {
             let problem = format!("these shapes need at least {}", needed.div_ceil(1 << 20));

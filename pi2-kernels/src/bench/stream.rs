@@ -20,18 +20,18 @@ const LOOPS: [Read; 8] = [
     read::<8, LEAD>,
 ];
 
-/// Reads [`Place::stream_bytes`] on each turn.
+/// Reads [`Place::stream_bytes`] on each iteration.
 pub fn reader(memory: &Memory, place: Place) -> impl FnMut(usize) + Send {
-    let take = move |turn| memory.take(place, place.stream_bytes(), turn);
+    let take = move |iteration| memory.take(place, place.stream_bytes(), iteration);
     let read = fastest(take);
-    move |turn| read(take(turn))
+    move |iteration| read(take(iteration))
 }
 
-/// The loop that is quickest over what `take` gives for each turn.
+/// The loop that is quickest over what `take` gives for each iteration.
 fn fastest<'a>(take: impl Fn(usize) -> &'a [u8]) -> Read {
-    let mut turns = (0..).map(take);
+    let mut iterations = (0..).map(take);
     let mut time = |read: &Read| {
-        let bytes = turns.next().expect("turns never end");
+        let bytes = iterations.next().expect("iterations never end");
         let started = Instant::now();
         read(bytes);
         started.elapsed()

@@ -1,4 +1,4 @@
-//! Runs turns on the threads and cores that were asked for, and times them.
+//! Runs iterations on the threads and cores that were asked for, and times them.
 
 use std::ops::Range;
 use std::sync::Barrier;
@@ -17,8 +17,8 @@ const SAMPLES: usize = 10;
 #[derive(Clone, Copy)]
 pub struct Timing {
     /// On all the threads together.
-    pub turns_a_second: f64,
-    /// Of one turn.
+    pub iterations_per_second: f64,
+    /// Of one iteration.
     pub cycles: Option<f64>,
 }
 
@@ -64,7 +64,7 @@ impl Timer {
         })
     }
 
-    /// Has criterion time what `prepare` returns, which reads `bytes` on each turn. Nothing is
+    /// Has criterion time what `prepare` returns, which reads `bytes` on each iteration. Nothing is
     /// prepared unless the filter chooses this id. Returns the mean of the samples, if any were taken.
     pub fn bench<F: FnMut(usize) + Send>(
         &mut self,
@@ -81,36 +81,38 @@ impl Timer {
         if let Some(bytes) = bytes {
             group.throughput(Throughput::BytesDecimal((threads.count * bytes) as u64));
         }
-        // Turns carry on across samples, or each would start on weights that the last left in cache.
-        let (mut workers, mut turns, mut timings) = (Vec::new(), 0..0, Vec::new());
+        // Iterations carry on across samples, or each would start on weights that the last left in cache.
+        let (mut workers, mut iterations, mut timings) = (Vec::new(), 0..0, Vec::new());
         group.bench_function(id, |bencher| {
             workers.resize_with(threads.count, &prepare);
-            bencher.iter_custom(|iterations| {
-                turns = turns.end..turns.end + iterations as usize;
-                let (time, timing) = threads.time(&mut workers, turns.clone());
+            bencher.iter_custom(|count| {
+                iterations = iterations.end..iterations.end + count as usize;
+                let (time, timing) = threads.time(&mut workers, iterations.clone());
                 timings.push(timing);
                 time
             });
         });
         group.finish();
-        // Those before the samples are of warming up, and `--test` takes one turn.
+        // Those before the samples are of warming up, and `--test` takes one iteration.
         let samples = &timings[timings.len().saturating_sub(SAMPLES)..];
         let count = samples.len() as f64;
         (samples.len() > 1).then(|| Timing {
-            turns_a_second: count / samples.iter().map(|it| 1.0 / it.turns_a_second).sum::<f64>(),
+            iterations_per_second: count
+                / samples.iter().map(|it| 1.0 / it.iterations_per_second).sum::<f64>(),
             cycles: samples.iter().map(|it| Some(it.cycles? / count)).sum(),
         })
     }
 
-    /// The most turns a second that what `prepare` returns keeps up for a fiftieth of a second.
+    /// The most iterations a second that what `prepare` returns keeps up for a fiftieth of a second.
     pub fn best<F: FnMut(usize) + Send>(&mut self, prepare: impl Fn() -> F) -> f64 {
         let mut workers = Vec::from_iter((0..self.threads.count).map(|_| prepare()));
-        let (mut turns, mut rates) = (0..1, Vec::new());
+        let (mut iterations, mut rates) = (0..1, Vec::new());
         while rates.len() < SAMPLES {
-            let (time, timing) = self.threads.time(&mut workers, turns.clone());
+            let (time, timing) = self.threads.time(&mut workers, iterations.clone());
             let is_long = time > Duration::from_millis(20);
-            rates.extend(is_long.then_some(timing.turns_a_second));
-            turns = turns.end..turns.end + turns.len() * if is_long { 1 } else { 2 };
+            rates.extend(is_long.then_some(timing.iterations_per_second));
+            iterations =
+                iterations.end..iterations.end + iterations.len() * if is_long { 1 } else { 2 };
         }
         rates.into_iter().fold(0.0, f64::max)
     }
@@ -121,36 +123,38 @@ impl Timer {
 }
 
 impl Threads {
-    /// Each worker takes as many turns as `turns` has, on a thread and with numbers of its own.
+    /// Each worker takes as many iterations as `iterations` has, on a thread and with numbers of its own.
     fn time<F: FnMut(usize) + Send>(
         &mut self,
         workers: &mut [F],
-        turns: Range<usize>,
+        iterations: Range<usize>,
     ) -> (Duration, Timing) {
         let (count, cores, ready) = (self.count, &self.cores, &Barrier::new(self.count));
         let mut cycles = || self.cycles.as_mut().and_then(Cycles::read);
         let before = cycles();
         let started = std::thread::scope(|scope| {
-            let turns_of = |thread| turns.clone().map(move |turn| turn * count + thread);
+            let iterations_of =
+                |thread| iterations.clone().map(move |iteration| iteration * count + thread);
             let (first, others) = workers.split_first_mut().expect("there is a thread");
             for (thread, worker) in (1..).zip(others) {
-                let turns = turns_of(thread);
+                let iterations = iterations_of(thread);
                 scope.spawn(move || {
                     let is_pinned =
                         cores.get(thread).is_none_or(|&core| core_affinity::set_for_current(core));
                     ready.wait();
                     assert!(is_pinned, "a core has gone since the start");
-                    turns.for_each(worker);
+                    iterations.for_each(worker);
                 });
             }
             // A thread starts on its parent's core, which must stay free until it has left.
             ready.wait();
             let started = Instant::now();
-            turns_of(0).for_each(first);
+            iterations_of(0).for_each(first);
             started
         });
-        let (time, turns) = (started.elapsed(), (count * turns.len()) as f64);
-        let cycles = before.zip(cycles()).map(|(before, after)| (after - before) as f64 / turns);
-        (time, Timing { turns_a_second: turns / time.as_secs_f64(), cycles })
+        let (time, iterations) = (started.elapsed(), (count * iterations.len()) as f64);
+        let cycles =
+            before.zip(cycles()).map(|(before, after)| (after - before) as f64 / iterations);
+        (time, Timing { iterations_per_second: iterations / time.as_secs_f64(), cycles })
     }
 }

@@ -22,15 +22,15 @@ pub(super) fn quantize(kernels: Kernels, depth: Depth) -> Result<(), Failure> {
             let size = [0.0, 1e-35, 1e-12, 1e20].get(random.below(12)).copied().unwrap_or(3.0);
             x.extend((0..BLOCK).map(|_| size * random.unit()));
         }
-        let spoilt = random.below(x.len());
-        x[spoilt] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][blocks % 3];
+        let poisoned = random.below(x.len());
+        x[poisoned] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][blocks % 3];
 
         let mut scratch = used_scratch(needed + 2);
         let input = call.accept(kernels.quantize(&x, width, &mut scratch[1..]))?;
         for (index, (block, x)) in input.blocks().zip(x.chunks(BLOCK)).enumerate() {
             let first = index * BLOCK;
-            if index == spoilt / BLOCK {
-                call.not_finite(spoilt, block.scale)?;
+            if index == poisoned / BLOCK {
+                call.not_finite(poisoned, block.scale)?;
                 continue;
             }
             // A block so small that its inverse scale could overflow may count as zero.

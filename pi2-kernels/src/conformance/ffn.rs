@@ -131,7 +131,7 @@ impl Ffn {
         let may_round = !activation.is_sparse()
             && width >= COARSE_WIDTH
             && format.down().encoding() == Encoding::Q4;
-        self.sum(0, 0.5).judge(call, &out, 0, if may_round { COARSE } else { FINE })?;
+        self.sum(0, 0.5).compare(call, &out, 0, if may_round { COARSE } else { FINE })?;
 
         let least = self.outputs(0).filter(|output| output.abs() > UNSURE).count() as f64;
         let may_fire = |&&gate: &&f64| activate(activation, gate + UNSURE) != 0.0;
@@ -167,8 +167,8 @@ impl Ffn {
         call.same_bits(run(cluster, x)?.0, run(&live, x)?.0)?;
         call.same_bits(run(&[], x)?.0, core::iter::repeat(Sum::START))?;
 
-        let spoilt = Tokens::spoilt(random, width, 1, f32::NAN);
-        call.none_finite(&run(cluster, spoilt.all())?.0)
+        let poisoned = Tokens::poisoned(random, width, 1, f32::NAN);
+        call.none_finite(&run(cluster, poisoned.all())?.0)
     }
 
     fn hidden(&self, random: &mut Random, x: &Tokens) -> Result<(), Failure> {
@@ -213,7 +213,8 @@ impl Ffn {
         };
         let (whole, step) =
             (run(&hidden)?, if format.activation().is_sparse() { FINE } else { COARSE });
-        (0..tokens).try_for_each(|token| self.sum(token, 1.0).judge(call, &whole, token, step))?;
+        (0..tokens)
+            .try_for_each(|token| self.sum(token, 1.0).compare(call, &whole, token, step))?;
 
         let tile = (1 + random.below(tokens.min(11)), 256 * (1 + random.below(2)));
         let tiled = call.run_tiled(width, tile, Sum::START, |mut tile| {

@@ -60,7 +60,7 @@ pub(super) fn check(case: Case) -> Result<(), Failure> {
         let out =
             call.run(width, Sum::START, |out| matrix.accumulate(kernels, &list, &weights, out))?;
         let terms = list.iter().zip(&weights).map(|(&index, &it)| (row(index as usize), it.into()));
-        Sum::of(block, width, terms).judge(call, &out, 0, FINE)?;
+        Sum::of(block, width, terms).compare(call, &out, 0, FINE)?;
     }
     Ok(())
 }

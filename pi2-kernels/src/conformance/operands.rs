@@ -59,10 +59,10 @@ impl Tokens {
     }
 
     /// Tokens with one block whose scale is `bad`, as a quantiser leaves it.
-    pub fn spoilt(random: &mut Random, width: usize, tokens: usize, bad: f32) -> Self {
+    pub fn poisoned(random: &mut Random, width: usize, tokens: usize, bad: f32) -> Self {
         let at = random.below(width / BLOCK);
-        let spoilt = Block { scale: bad, levels: [0; BLOCK] };
-        Self::of(width, tokens, |index| if index == at { spoilt } else { input_block(random) })
+        let poisoned = Block { scale: bad, levels: [0; BLOCK] };
+        Self::of(width, tokens, |index| if index == at { poisoned } else { input_block(random) })
     }
 
     pub fn bytes(width: usize, tokens: usize) -> usize {

@@ -77,7 +77,7 @@ pub(super) fn accumulate(case: Case) -> Result<(), Failure> {
         };
         let terms =
             list.iter().zip(&weights).map(|(&row, &it)| (matrix.row(row as usize), it.into()));
-        Sum::of(format, width, terms).judge(call, &run(&weights)?, 0, FINE)?;
+        Sum::of(format, width, terms).compare(call, &run(&weights)?, 0, FINE)?;
         weights[random.below(list.len())] = if same { f32::INFINITY } else { f32::NAN };
         call.none_finite(&run(&weights)?)?;
     }
@@ -95,19 +95,19 @@ pub(super) fn not_finite(
     let case = Case { kernels, format, rows, tokens, number: 0, memory: 0 };
     let mut random = case.random();
     let mut weights = Weights::new(&mut random, format, rows);
-    let check = |weights: &Weights, x: &Tokens, is_spoilt: &dyn Fn(usize) -> bool| {
+    let check = |weights: &Weights, x: &Tokens, is_poisoned: &dyn Fn(usize) -> bool| {
         [("gemv", 1), ("gemm", tokens)].into_iter().try_for_each(|(operation, tokens)| {
             let call = case.call(operation, rows, tokens);
             let out = call.run(tokens * rows, 0.0, |out| match tokens {
                 1 => kernels.gemv(weights.matrix(), x.token(0), out),
                 _ => kernels.gemm(weights.matrix(), x.all(), Output::new(out, rows)?),
             })?;
-            let mut spoilt = (0..out.len()).filter(|index| is_spoilt(index % rows));
-            spoilt.try_for_each(|index| call.not_finite(index, out[index]))
+            let mut poisoned = (0..out.len()).filter(|index| is_poisoned(index % rows));
+            poisoned.try_for_each(|index| call.not_finite(index, out[index]))
         })
     };
     for bad in [f32::NAN, f32::INFINITY] {
-        check(&weights, &Tokens::spoilt(&mut random, width, tokens, bad), &|_| true)?;
+        check(&weights, &Tokens::poisoned(&mut random, width, tokens, bad), &|_| true)?;
     }
 
     // Every scale of MXFP4 is finite, though a weight may overflow.
@@ -115,14 +115,14 @@ pub(super) fn not_finite(
     if encoding == Encoding::MXFP4 {
         return Ok(());
     }
-    // Each row has a block's worth of bytes spoilt: by any bytes, by NaNs or by infinities.
+    // Each row has a block's worth of bytes poisoned: by any bytes, by NaNs or by infinities.
     for (index, row) in weights.bytes_mut().chunks_mut(format.bytes()).enumerate() {
         let size = encoding.block_bytes();
         for (at, byte) in row[index * size % format.bytes()..][..size].iter_mut().enumerate() {
             *byte = [0xFF, [0x00, 0x7C][at % 2], random.below(256) as u8][index / 2 % 3];
         }
     }
-    let is_spoilt = |row| values(format, weights.row(row)).iter().any(|it| !it.is_finite());
+    let is_poisoned = |row| values(format, weights.row(row)).iter().any(|it| !it.is_finite());
     let ones = Tokens::of(width, tokens, |_| Block { scale: 1.0 / 127.0, levels: [127; BLOCK] });
-    check(&weights, &ones, &is_spoilt)
+    check(&weights, &ones, &is_poisoned)
 }

@@ -74,7 +74,7 @@ impl Sum {
     }
 
     /// Compares it with one token of `out`. `step` is [`FINE`] or [`COARSE`].
-    pub fn judge(&self, call: Call, out: &[f32], token: usize, step: f64) -> Result<(), Failure> {
+    pub fn compare(&self, call: Call, out: &[f32], token: usize, step: f64) -> Result<(), Failure> {
         let step = step * libm::sqrt(self.terms as f64);
         self.columns.iter().enumerate().try_for_each(|(column, &value)| {
             let index = token * self.columns.len() + column;

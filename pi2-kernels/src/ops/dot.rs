@@ -7,7 +7,7 @@ use crate::isa::Ops;
 use crate::kernels::Kernels;
 use crate::matrix::Matrix;
 use crate::output::{Cells, Output};
-use crate::rows::{ABREAST, RUN, RowList, Rows};
+use crate::rows::{RUN, RowList, Rows, STREAMS};
 
 impl Kernels {
     /// Sets `out[r]` to the product of row `r` with the one token of `x`.
@@ -20,43 +20,43 @@ impl Kernels {
         if self.ops(matrix.format()).one_stream {
             stream(matrix, |first, rows| self.dots(rows, x, &mut out[first..][..rows.len()]));
         } else if self.set.one_stream {
-            self.gemv_in_order(matrix, x, out);
+            self.gemv_one_stream(matrix, x, out);
         } else {
-            self.gemv_abreast(matrix, x, out);
+            self.gemv_multi_stream(matrix, x, out);
         }
         Ok(())
     }
 
-    fn gemv_in_order(self, matrix: Matrix, x: Input, out: &mut [f32]) {
+    fn gemv_one_stream(self, matrix: Matrix, x: Input, out: &mut [f32]) {
         const LEAD: usize = 8192;
         let (format, size) = (matrix.format(), matrix.format().bytes());
         for (run, out) in matrix.bytes().chunks(RUN * size).zip(out.chunks_mut(RUN)) {
-            let list = RowList::beside(format, run, size, run.as_ptr().wrapping_add(LEAD));
+            let list = RowList::strided(format, run, size, run.as_ptr().wrapping_add(LEAD));
             self.dots(list.rows(), x, out);
         }
     }
 
-    fn gemv_abreast(self, matrix: Matrix, x: Input, out: &mut [f32]) {
-        // The rows that are read abreast come from different parts of the matrix, each a stream.
-        const STEP: usize = RUN / ABREAST;
-        let (format, bytes, part) = (matrix.format(), matrix.bytes(), matrix.rows() / ABREAST);
-        let turns = (0..ABREAST * part).map(|turn| turn % ABREAST * part + turn / ABREAST);
-        let mut list = RowList::new(format, turns.map(|row| &bytes[row * format.bytes()..]));
-        let mut products = [[0.0; ABREAST]; STEP];
+    fn gemv_multi_stream(self, matrix: Matrix, x: Input, out: &mut [f32]) {
+        // The matrix is cut into parts, and each step reads the next row of every part.
+        const STEP: usize = RUN / STREAMS;
+        let (format, bytes, part) = (matrix.format(), matrix.bytes(), matrix.rows() / STREAMS);
+        let order = (0..STREAMS * part).map(|i| i % STREAMS * part + i / STREAMS);
+        let mut list = RowList::new(format, order.map(|row| &bytes[row * format.bytes()..]));
+        let mut products = [[0.0; STREAMS]; STEP];
         for first in (0..part).step_by(STEP) {
-            let rows = ABREAST * STEP.min(part - first);
+            let rows = STREAMS * STEP.min(part - first);
             self.dots(list.rows(), x, &mut products.as_flattened_mut()[..rows]);
-            for (index, out) in out.chunks_exact_mut(part).take(ABREAST).enumerate() {
+            for (index, out) in out.chunks_exact_mut(part).take(STREAMS).enumerate() {
                 out[first..].iter_mut().zip(&products).for_each(|(out, all)| *out = all[index]);
             }
             let left = (part - first).saturating_sub(STEP);
             // SAFETY: each part has that many more rows.
-            unsafe { list.shift(ABREAST * left, STEP * format.bytes()) };
+            unsafe { list.shift(STREAMS * left, STEP * format.bytes()) };
         }
-        let rest = &bytes[ABREAST * part * format.bytes()..];
+        let rest = &bytes[STREAMS * part * format.bytes()..];
         if !rest.is_empty() {
             let list = RowList::new(format, rest.chunks(format.bytes()));
-            self.dots(list.rows(), x, &mut out[ABREAST * part..]);
+            self.dots(list.rows(), x, &mut out[STREAMS * part..]);
         }
     }
 
@@ -168,7 +168,7 @@ fn stream(matrix: Matrix, mut each: impl FnMut(usize, Rows)) {
     #[cfg(target_arch = "x86_64")]
     crate::isa::x86::prefetch(&bytes[..bytes.len().min(LEAD)]);
     for (first, run) in (0..).step_by(RUN).zip(bytes.chunks(RUN * size)) {
-        let mut list = RowList::beside(format, run, size, run.as_ptr().wrapping_add(lead));
+        let mut list = RowList::strided(format, run, size, run.as_ptr().wrapping_add(lead));
         let ahead = bytes.len().saturating_sub(first * size + lead);
         if ahead < RUN * size {
             list.end_stream(ahead / size);

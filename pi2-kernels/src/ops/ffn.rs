@@ -5,7 +5,7 @@ use crate::bundle::BundleFormat;
 use crate::error::{Error, expect, whole};
 use crate::input::Input;
 use crate::kernels::Kernels;
-use crate::rows::{ABREAST, RUN, RowList, Rows};
+use crate::rows::{RUN, RowList, Rows, STREAMS};
 
 /// From this width, a dense FFN is held up by the arithmetic of its down rows.
 pub(crate) const COARSE_WIDTH: usize = 2048;
@@ -103,7 +103,7 @@ impl Kernels {
         for (run, next) in runs.clone().zip(runs.skip(1).chain([next])) {
             let stream = if next.is_empty() { run } else { next };
             let mut list =
-                RowList::beside(row, &run[format.row_offset(0)..], size, stream.as_ptr());
+                RowList::strided(row, &run[format.row_offset(0)..], size, stream.as_ptr());
             // SAFETY: the list has the first row of each of these whole bundles.
             fired += unsafe { self.dense_run(format, run.chunks(size), &mut list, x, scale, out) };
         }
@@ -144,8 +144,8 @@ impl Kernels {
     /// faster.
     fn paired(self, format: BundleFormat, run: &[&[u8]; RUN], x: Input) -> [f32; RUN] {
         let row = |index: usize| {
-            let (few, lane) = (index / ABREAST, index % ABREAST);
-            &run[few / 2 * ABREAST + lane][format.row_offset(few % 2)..]
+            let (few, lane) = (index / STREAMS, index % STREAMS);
+            &run[few / 2 * STREAMS + lane][format.row_offset(few % 2)..]
         };
         let mut products = [0.0; 2 * RUN];
         for first in [0, RUN] {
@@ -154,7 +154,7 @@ impl Kernels {
         }
         let [mut hidden, ups] = [0, 1].map(|row| {
             let mut values: [f32; RUN] = core::array::from_fn(|neuron| {
-                products[(neuron / ABREAST * 2 + row) * ABREAST + neuron % ABREAST]
+                products[(neuron / STREAMS * 2 + row) * STREAMS + neuron % STREAMS]
             });
             add_biases(format, run.iter().copied(), row, &mut values);
             values

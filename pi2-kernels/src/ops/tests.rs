@@ -52,6 +52,6 @@ stops! {
     blocks_past_the_row: sum(2, 3, 96) => "an output for each column",
     a_short_sum: sum(2, 2, 32) => "an output for each column",
     a_short_row: RowList::new(format(), [&ROW[..], &ROW[1..]].into_iter()) => "whole rows",
-    a_short_run: RowList::beside(format(), &ROW[1..], 36, ROW.as_ptr()) => "whole rows",
+    a_short_run: RowList::strided(format(), &ROW[1..], 36, ROW.as_ptr()) => "whole rows",
     a_missing_row: super::dot::listed(Matrix::new(format(), &ROW).unwrap(), &[0, 1]) => "listed rows",
 }

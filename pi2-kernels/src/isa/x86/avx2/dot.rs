@@ -11,7 +11,7 @@ use super::{prefetch, splat_scale, two_blocks};
 use crate::format::{BLOCK, LANES, RowFormat, block_bytes};
 use crate::input::{Input, InputGroup};
 use crate::output::Cells;
-use crate::rows::{ABREAST, Rows};
+use crate::rows::{Rows, STREAMS};
 
 /// Tokens that share each unpacking of a row.
 const TOKENS: usize = 4;
@@ -20,7 +20,7 @@ const SHORT: usize = 4;
 
 /// The inner step, which wider vectors replace.
 pub(in crate::isa::x86) trait Multiplier {
-    /// Groups by which the prefetch leads in each of the rows that are read abreast.
+    /// Groups by which the prefetch leads in each of the rows that are read side by side.
     const LEAD: usize;
 
     /// Each block's product with each token, before the weights' scales.
@@ -59,16 +59,16 @@ pub(in crate::isa::x86) unsafe fn gemv_by<M: Multiplier, const BITS: usize>(
     // A long row prefetches itself until it nears its end.
     let own = format.groups().saturating_sub(M::LEAD);
     let ahead = if format.groups() > SHORT { rows.successors() } else { rows.ahead() };
-    let (fours, rest) = out.as_chunks_mut::<ABREAST>();
+    let (fours, rest) = out.as_chunks_mut::<STREAMS>();
     let (starts, last) = rows.starts().as_chunks();
     for ((&starts, &ahead), out) in starts.iter().zip(ahead.as_chunks().0).zip(fours) {
         // SAFETY: rows of this format, and one token as wide.
         unsafe {
-            let sums = dot::<M, BITS, ABREAST, 1, true>(format, starts, (own, ahead), x);
+            let sums = dot::<M, BITS, STREAMS, 1, true>(format, starts, (own, ahead), x);
             *out = cast(reduce([sums[0][0], sums[1][0], sums[2][0], sums[3][0]]));
         }
     }
-    for ((&row, &ahead), out) in last.iter().zip(ahead.as_chunks::<ABREAST>().1).zip(rest) {
+    for ((&row, &ahead), out) in last.iter().zip(ahead.as_chunks::<STREAMS>().1).zip(rest) {
         // SAFETY: as above.
         unsafe {
             let [[sums]] = dot::<M, BITS, 1, 1, true>(format, [row], (own, [ahead]), x);
