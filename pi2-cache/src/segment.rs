@@ -135,7 +135,7 @@ impl<'m> Segment<'m> {
         }
     }
 
-    /// Whether `key` is in range and has no slot, once put out of a retiring one where possible.
+    /// Whether `key` is in range and has no slot. If it is idle in a retiring slot, it is evicted first.
     fn needs_slot(&self, key: u32, entry: &Entry) -> bool {
         match entry.status() {
             Status::Ready { slot, pins: 0 } if slot >= self.capacity() => {

@@ -57,7 +57,9 @@ impl State<'_> {
             let Some(to) = taken.and_then(|slot| self.unless_retired(slot)) else { break };
             spare = (!self.relocate(key, to)).then_some(to);
         }
-        spare.into_iter().for_each(|slot| self.free.put(slot));
+        if let Some(slot) = spare {
+            self.free.put(slot);
+        }
     }
 
     /// Moves the value of `key` to the slot `to`, which the caller owns, and still owns if this

@@ -1,3 +1,5 @@
+//! The error type, and the checks of arguments that return it.
+
 use core::fmt;
 
 /// Why a call was refused. A refused call leaves its output untouched, unless it says otherwise.

@@ -225,7 +225,8 @@ impl RowFormat {
     /// Unpacks block `index` of one row.
     ///
     /// # Errors
-    /// [`Error::Length`] unless `row` is one row, [`Error::Index`] if it has no such block.
+    /// [`Error::Length`] unless `row` is one row, [`Error::Index`] if it has no such block,
+    /// [`Error::Unsupported`] unless the encoding is [writable](Encoding::is_writable).
     pub fn read_block(self, row: &[u8], index: usize) -> Result<Block, Error> {
         Ok(self.checked_place(row, index)?.read(self.encoding, row))
     }
@@ -235,7 +236,8 @@ impl RowFormat {
     ///
     /// # Errors
     /// [`Error::Length`] unless `row` is one row, [`Error::Index`] if it has no such block,
-    /// [`Error::Weight`] if the scale or a level is out of range.
+    /// [`Error::Weight`] if the scale or a level is out of range, [`Error::Unsupported`] for another
+    /// encoding.
     pub fn write_block(self, row: &mut [u8], index: usize, block: Block) -> Result<(), Error> {
         if let Some(store) = self.encoding.definition().packer.and_then(|packer| packer.store) {
             let size = self.encoding.block_bytes();

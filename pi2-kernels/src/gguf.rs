@@ -1,6 +1,10 @@
 //! Sparse products on GGUF's Q4_0 and Q8_0 tensors as they lie in memory, for engines that keep
-//! their own weights. The crate's own [`Matrix`](crate::Matrix) takes every type of GGUF for
-//! products. With [`RowFormat::import_gguf`], which loses nothing, it has more operations too.
+//! their own weights.
+//!
+//! Use this module if your activations are already Q8_0 blocks, if your rows have gaps between them,
+//! or to accumulate rows without converting them. Otherwise use the crate's own
+//! [`Matrix`](crate::Matrix), which multiplies by every type of GGUF, and has every operation after
+//! [`RowFormat::import_gguf`]. Here the two types are named [`Encoding::Q4`] and [`Encoding::Q8`].
 //!
 //! ```
 //! use pi2_kernels::{Encoding, Kernels, RowFormat, gguf};
@@ -49,7 +53,7 @@ impl<'a> Matrix<'a> {
     /// (`nb[1]` in ggml). Bytes between and after the rows are never read.
     ///
     /// # Errors
-    /// [`Error::Unsupported`] for an encoding that GGUF lacks. [`Error::Length`] if `stride` is
+    /// [`Error::Unsupported`] unless the encoding is `Q4` or `Q8`. [`Error::Length`] if `stride` is
     /// less than a row, or `bytes` ends before the last row does.
     pub fn new(
         format: RowFormat,
@@ -124,8 +128,8 @@ impl<'a> Matrix<'a> {
     ///
     /// # Errors
     /// [`Error::Width`] unless the number of rows is a multiple of [`BLOCK`], [`Error::Length`]
-    /// unless `out` is exactly the transpose, [`Error::Unsupported`] for an encoding that GGUF
-    /// lacks. [`Error::Weight`] for a weight that cannot be stored, leaving `out` partly written.
+    /// unless `out` is exactly the transpose, [`Error::Unsupported`] unless `encoding` is `Q4` or
+    /// `Q8`. [`Error::Weight`] for a weight that cannot be stored, leaving `out` partly written.
     pub fn transpose(self, encoding: Encoding, out: &mut [u8]) -> Result<f32, Error> {
         let levels = encoding.gguf_levels()?;
         let (row_bytes, source) = (RowFormat::new(encoding, self.rows)?.bytes(), self.format);

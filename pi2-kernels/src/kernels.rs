@@ -1,3 +1,5 @@
+//! Choosing a kernel set. Its operations are in [`ops`](crate::ops).
+
 use core::fmt;
 
 use crate::custom::{CustomOps, KernelSet};

@@ -1,3 +1,5 @@
+//! A matrix of quantised rows.
+
 use core::ops::Range;
 
 use crate::error::{Error, whole};

@@ -1,3 +1,5 @@
+//! Where the results of a batch go.
+
 use core::marker::PhantomData;
 use core::ops::Range;
 

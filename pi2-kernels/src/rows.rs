@@ -23,7 +23,7 @@ pub struct Rows<'a> {
     /// As many as `starts` each, and never dereferenced.
     ahead: &'a [*const u8],
     successors: &'a [*const u8],
-    /// Whether `ahead` cuts up one stretch of memory, which is wanted later.
+    /// Whether `ahead` holds consecutive pieces of one stretch of memory: see [`Self::stream`].
     streams: bool,
 }
 
@@ -61,8 +61,8 @@ impl<'a> Rows<'a> {
         self.successors
     }
 
-    /// Where the rows are in cache already: the start of as many bytes as they have, which a kernel
-    /// that does not go row by row should prefetch in order. It may dangle.
+    /// If these rows have been prefetched already, the start of the memory that comes next. The
+    /// kernel should prefetch as many bytes of it as the rows have, in order. It may dangle.
     #[inline(always)]
     #[allow(dead_code, reason = "the portable kernels do not prefetch")]
     pub(crate) fn stream(self) -> Option<*const u8> {
@@ -111,6 +111,7 @@ pub(crate) struct RowList<'a> {
     /// The rows, then where reading goes on after them.
     starts: [*const u8; 2 * RUN],
     len: usize,
+    /// Row `r` prefetches entry `r + lead` of `starts`. With [`RUN`], those entries are a stream.
     lead: usize,
     rows: PhantomData<&'a [u8]>,
 }

@@ -2,8 +2,8 @@
 //!
 //! Every key, cached or not, has a heat, which estimates the share of steps that use it. A lookup
 //! adds to it, and a hand that goes round the keys once in `keys` lookups takes a fraction away.
-//! Counting time this way stretches the memory where keys are used rarely, as an expert's are, so
-//! that the average key is always judged on the same number of uses.
+//! So time is counted in lookups, not steps. Where each key is used rarely, as the neurons of an
+//! expert are, the policy then remembers more steps, and judges the average key on as many uses.
 
 use super::sample;
 use crate::arena::assert_unpadded;

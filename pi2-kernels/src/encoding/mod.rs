@@ -2,7 +2,7 @@
 //!
 //! Each has a file with its [`Definition`], which is all that the rest of the crate knows of it. To
 //! add one, write that file, and list it under `encodings!`. One of GGUF's types says only how a
-//! block unpacks, as a `Quant` or a `Float`, and has every set's shared kernels by that.
+//! block unpacks, as a `Quant` or a `Float`. That is enough for the kernels that all types share.
 
 #[cfg(feature = "gguf")]
 mod codebooks;

@@ -28,8 +28,8 @@ static KERNELS: OpsTable = {
 /// weights and whose high nibbles are the next 32.
 pub(crate) struct Q4K;
 
-/// Those of run `index` of 32 weights. A block starts with the f16 units of its scales and of its
-/// minimums, which are subtracted, and then has eight of each, of six bits, in 12 bytes.
+/// The scale and the minimum of run `index` of 32 weights. A block starts with the f16 units of its
+/// scales and of its minimums, which are subtracted. Eight of each follow, of six bits, in 12 bytes.
 #[inline(always)]
 pub(super) fn scale_and_minimum(block: &[u8], index: usize) -> (f32, f32) {
     let six_bits = |first: usize, shift: usize| match index {

@@ -85,7 +85,8 @@ pub(crate) struct Set {
     pub batches: Option<&'static Set>,
 }
 
-/// The instruction sets that an encoding can have kernels for. Each includes those before it.
+/// The instruction sets that an encoding can have kernels for. A processor that has one has all
+/// those before it.
 #[derive(Clone, Copy)]
 pub(crate) enum Isa {
     Portable,

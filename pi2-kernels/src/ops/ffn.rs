@@ -7,11 +7,11 @@ use crate::input::Input;
 use crate::kernels::Kernels;
 use crate::rows::{RUN, RowList, Rows, STREAMS};
 
-/// From this width, a dense FFN is held up by the arithmetic of its down rows.
+/// From this width, the arithmetic on its down rows limits a dense FFN, so they are summed coarsely.
 pub(crate) const COARSE_WIDTH: usize = 2048;
 /// Up to this many bytes, rows are too short to be streams of their own.
 const SHORT_ROW: usize = 700;
-/// Up to this many, two runs of bundles fit a second-level cache of a mebibyte.
+/// Up to this many bytes in a row, two runs of bundles fit a second-level cache of a mebibyte.
 const CACHED_ROW: usize = 4608;
 
 impl Kernels {
@@ -70,8 +70,9 @@ impl Kernels {
         Ok(fired)
     }
 
-    /// Whether [`ffn_streamed`](Self::ffn_streamed) pays: all of each bundle is read, and RAM would
-    /// not serve its rows as well one by one.
+    /// Whether [`ffn_streamed`](Self::ffn_streamed) is faster than [`ffn`](Self::ffn) for this format.
+    /// It is if no neuron can be skipped, and the rows are so short that prefetching them one by one
+    /// would not reach the rate of RAM.
     #[inline]
     pub fn streams(self, format: BundleFormat) -> bool {
         let longest = if self.set.one_stream { CACHED_ROW } else { SHORT_ROW };
@@ -139,9 +140,10 @@ impl Kernels {
         self.add_down(format, list.rows(), hidden, scale, out)
     }
 
-    /// The outputs of neurons whose gate and up have one format. Each few gates are followed at once
-    /// by their up rows, which lie behind them: RAM serves streams that are twice as long a tenth
-    /// faster.
+    /// The outputs of neurons whose gate and up have one format.
+    ///
+    /// It reads four gate rows, then the four up rows that follow them in memory, and so on. Each
+    /// stream is then twice as long, which RAM serves a tenth faster.
     fn paired(self, format: BundleFormat, run: &[&[u8]; RUN], x: Input) -> [f32; RUN] {
         let row = |index: usize| {
             let (few, lane) = (index / STREAMS, index % STREAMS);

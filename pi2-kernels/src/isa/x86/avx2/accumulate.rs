@@ -85,7 +85,7 @@ pub(in crate::isa::x86) unsafe fn accumulate_by<A: Adder, const BITS: usize>(
     }
 }
 
-/// How far a stream has been prefetched, if there is one: if `ON`.
+/// How far a [stream](Rows::stream) has been prefetched. Unless `ON`, there is none and this does nothing.
 pub(in crate::isa::x86) struct Cursor<const ON: bool>(*const u8);
 
 impl<const ON: bool> Cursor<ON> {

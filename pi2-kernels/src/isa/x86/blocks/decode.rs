@@ -127,7 +127,7 @@ impl<V: Vector> Group<V> {
     }
 }
 
-/// From each half of each of four runs.
+/// Transposes levels that are given for each half of each of four runs, into steps.
 #[inline(always)]
 fn steps<V: Vector>(runs: [[V; 4]; 2]) -> [V; 8] {
     let ([a, b, c, d], [e, f, g, h]) = (transpose(runs[0]), transpose(runs[1]));
