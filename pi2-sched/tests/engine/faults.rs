@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -183,39 +185,50 @@ fn writes_nowhere(model: &Model, config: Config) {
     assert!(pending > 0, "no read was in flight");
 }
 
-/// Two workers, of which the later panics as soon as the engine asks it anything.
-struct Panicking;
+/// Two workers. The engine asks for their count while it holds a cluster. When the first does, it
+/// waits there until the second has claimed another, asked too, and panicked.
+#[derive(Default)]
+struct Panicking {
+    /// Dropping the sender starts the second worker, and the receiver hangs up when that has ended.
+    second: Mutex<Option<(Sender<()>, Receiver<()>)>>,
+}
 
-thread_local!(static DOOMED: Cell<bool> = const { Cell::new(false) });
+thread_local!(static IS_SECOND: Cell<bool> = const { Cell::new(false) });
 
 impl Workers for Panicking {
     fn count(&self) -> usize {
-        assert!(!DOOMED.get(), "a worker broke down");
-        // Lets the other one claim a cluster.
-        std::thread::sleep(Duration::from_millis(2));
+        assert!(!IS_SECOND.get(), "a worker broke down");
+        if let Some((start, ended)) = self.second.lock().unwrap().take() {
+            drop(start);
+            ended.recv().unwrap_err();
+        }
         2
     }
 
     fn broadcast(&self, job: &(dyn Fn() + Sync)) {
+        let ((start, started), (running, ended)) = (channel(), channel());
+        *self.second.lock().unwrap() = Some((start, ended));
         std::thread::scope(|scope| {
-            scope.spawn(|| {
-                std::thread::sleep(Duration::from_millis(1));
-                DOOMED.set(true);
+            scope.spawn(move || {
+                let _running = running;
+                started.recv().unwrap_err();
+                IS_SECOND.set(true);
                 job();
             });
             job();
+            self.second.lock().unwrap().take();
         });
     }
 }
 
 #[test]
 fn a_worker_that_panics_ends_the_call_and_the_engine_goes_on() {
-    let (done, ended) = std::sync::mpsc::channel();
+    let (done, ended) = channel();
     std::thread::spawn(move || {
         let model = Model::new(Shape { neurons: 4000, ..DENSE });
         let (mut engine, batch) = (model.engine(Config::default()), model.batch(0, 1, 1));
         let expected = batch.run(&mut engine, batch.call(), &Inline);
-        let call = AssertUnwindSafe(|| batch.run(&mut engine, batch.call(), &Panicking));
+        let call = AssertUnwindSafe(|| batch.run(&mut engine, batch.call(), &Panicking::default()));
         assert!(catch_unwind(call).is_err());
         assert_eq!(engine.slots_in_use(), 0);
         assert_eq!(batch.run(&mut engine, batch.call(), &Pool::new(2)), expected);
