@@ -2,6 +2,7 @@
 
 #[cfg(all(feature = "std", any(target_vendor = "apple", test)))]
 mod apple;
+mod broadcast;
 #[cfg(feature = "std")]
 mod cores;
 mod foreign;

@@ -1,4 +1,4 @@
-//! [`Workers`] on cores that have no threads to give: a pool that each joins for itself.
+//! [`Workers`] for a board with several cores and no operating system.
 //!
 //! Start the other cores as your board does, give each a stack, and have it call
 //! [`serve`](SpinPool::serve). The cores must have coherent caches and atomics that work between them,
@@ -21,21 +21,11 @@
 //! second.join().unwrap();
 //! ```
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::Workers;
-use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
-
-#[cfg(all(test, loom))]
-#[path = "../../tests/loom/multicore.rs"]
-mod loom;
-
-type Job<'a> = &'a (dyn Fn() + Sync);
-
-// The bits of `SpinPool::state`.
-const INSIDE: u32 = OPEN - 1;
-const OPEN: u32 = 1 << 12;
-const EPOCH: u32 = OPEN << 1;
+use super::broadcast::{Broadcast, Finally, Job};
+use super::sync::{AtomicBool, AtomicUsize, const_unless_loom};
 
 /// How the cores of a [`SpinPool`] sleep between jobs. A wake-up that is lost costs speed, and never
 /// a result.
@@ -91,53 +81,27 @@ impl Signal for Wfe {
 ///
 /// A broadcast never waits for a core to wake: latecomers find it closed. One that is made while
 /// another is under way runs on its caller alone.
-// Idle cores keep reading `state`, so it shares its cache lines with nothing else.
-#[repr(align(128))]
 pub struct SpinPool<S = Spin> {
-    /// Which broadcast this is, whether it may be entered, and how many helpers are inside.
-    state: AtomicU32,
-    /// Points to the [`Job`] while the state is open or a helper is inside.
-    job: AtomicPtr<()>,
+    broadcast: Broadcast,
     /// The cores that are serving.
     helpers: AtomicUsize,
-    /// Set by the one caller that has the helpers.
-    broadcasting: AtomicBool,
-    /// Whether a helper has left this broadcast by unwinding.
+    /// Whether a helper has left this broadcast by unwinding. Its leaving orders the flag.
     panicked: AtomicBool,
     signal: S,
 }
 
-/// Runs a function when it is dropped, so also after a panic.
-struct Finally<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for Finally<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
-}
-
-macro_rules! constructor {
-    ($($constness:tt)?) => {
+impl<S: Signal> SpinPool<S> {
+    const_unless_loom! {
         /// A pool that no core has joined yet.
-        pub $($constness)? fn new(signal: S) -> Self {
+        pub fn new(signal: S) -> Self {
             Self {
-                state: AtomicU32::new(0),
-                job: AtomicPtr::new(core::ptr::null_mut()),
+                broadcast: Broadcast::new(),
                 helpers: AtomicUsize::new(0),
-                broadcasting: AtomicBool::new(false),
                 panicked: AtomicBool::new(false),
                 signal,
             }
         }
-    };
-}
-
-impl<S: Signal> SpinPool<S> {
-    #[cfg(not(loom))]
-    constructor!(const);
-    // loom's atomics cannot be made in a constant.
-    #[cfg(loom)]
-    constructor!();
+    }
 
     /// Gives this core to the pool for good. Cores may join at any time.
     pub fn serve(&self) -> ! {
@@ -152,14 +116,10 @@ impl<S: Signal> SpinPool<S> {
         // Relaxed: the count only sizes tasks.
         self.helpers.fetch_add(1, Relaxed);
         let _leave = Finally(|| _ = self.helpers.fetch_sub(1, Relaxed));
-        let mut served = None;
+        let mut helper = self.broadcast.helper();
         while !done() {
-            let state = self.state.load(Relaxed);
-            if state & OPEN == 0 || state & INSIDE == INSIDE || served == Some(state / EPOCH) {
+            if !helper.try_help(|job| self.work(job)) {
                 self.signal.wait();
-            } else if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
-                self.work();
-                served = Some(state / EPOCH);
             }
         }
     }
@@ -169,24 +129,10 @@ impl<S: Signal> SpinPool<S> {
         self.signal.wake();
     }
 
-    /// Runs the job of the broadcast that this helper has entered, and leaves.
-    fn work(&self) {
-        // Release: pairs with `close`.
-        let _leave = Finally(|| _ = self.state.fetch_sub(1, Release));
+    fn work(&self, job: Job) {
         let unwinding = Finally(|| self.panicked.store(true, Relaxed));
-        // SAFETY: entering acquired the pointer, and the broadcaster keeps the job alive until every
-        // helper that entered has left.
-        unsafe { (*self.job.load(Relaxed).cast::<Job>())() };
+        job();
         core::mem::forget(unwinding);
-    }
-
-    /// Lets no more helpers in, and waits for those inside to leave.
-    fn close(&self) {
-        let (mut state, mut round) = (self.state.fetch_and(!OPEN, Acquire), 0u32);
-        while state & INSIDE != 0 {
-            self.signal.relax(round);
-            (state, round) = (self.state.load(Acquire), round.saturating_add(1));
-        }
     }
 }
 
@@ -198,19 +144,9 @@ impl<S: Signal> Workers for SpinPool<S> {
     /// # Panics
     /// If the job panics on any core, where panics unwind.
     fn broadcast(&self, job: Job) {
-        // Acquire and release: each caller sees the helpers of the last one gone.
-        if self.broadcasting.swap(true, Acquire) {
-            return job();
-        }
-        let _turn = Finally(|| self.broadcasting.store(false, Release));
+        let Some(mut turn) = self.broadcast.try_turn() else { return job() };
         self.panicked.store(false, Relaxed);
-        self.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        // Release: pairs with each helper's entering.
-        self.state.fetch_add(EPOCH | OPEN, Release);
-        let close = Finally(|| self.close());
-        self.signal.wake();
-        job();
-        drop(close);
+        turn.run(job, |_| self.signal.wake(), |round| self.signal.relax(round));
         // Its share of the work would otherwise be silently missing.
         assert!(!self.panicked.load(Relaxed), "a job panicked on another core");
     }

@@ -2,31 +2,24 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::Workers;
+use super::broadcast::{Broadcast, INSIDE, Job};
 use super::cores::{Cores, prefer};
 use super::sync::thread::{self, JoinHandle};
-use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Mutex};
+use super::sync::{AtomicBool, AtomicUsize, Mutex};
 
 #[cfg(all(test, loom))]
-#[path = "../../tests/loom/pool.rs"]
+#[path = "../../tests/loom/pools.rs"]
 mod loom;
-
-type Job<'a> = &'a (dyn Fn() + Sync);
 
 /// How long a helper stays awake after its last job. Waking one costs tens of microseconds.
 const LINGER: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 500 });
 /// Waits longer than this many rounds give the core to any other thread that wants it.
 const SPINS: u32 = if cfg!(loom) { 0 } else { 200 };
-
-// The bits of `Shared::state`.
-const INSIDE: u32 = OPEN - 1;
-const OPEN: u32 = 1 << 12;
-const ASLEEP: u32 = OPEN << 1;
-const EPOCH: u32 = ASLEEP << 1;
 
 /// [`Workers`] on threads of their own, which sleep when there is nothing to do.
 ///
@@ -35,21 +28,14 @@ const EPOCH: u32 = ASLEEP << 1;
 pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
-    /// Set by the one caller that has the helpers.
-    broadcasting: AtomicBool,
 }
 
-#[derive(Default)]
-#[repr(align(128))]
 struct Shared {
-    /// Which broadcast this is, whether it must wake a helper, whether it may be entered, and how
-    /// many helpers are inside.
-    state: AtomicU32,
-    /// Points to the [`Job`] while the state is open or a helper is inside.
-    job: AtomicPtr<()>,
+    broadcast: Broadcast,
     /// Helpers from this number on stay asleep.
     active: AtomicUsize,
     stop: AtomicBool,
+    /// Whether `panic` is set, which saves each broadcast the lock.
     panicked: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -61,7 +47,13 @@ impl Pool {
     /// On Apple systems they take the calling thread's quality-of-service class instead, or
     /// user-initiated if it has chosen none.
     pub fn new(threads: usize) -> Self {
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(Shared {
+            broadcast: Broadcast::new(),
+            active: AtomicUsize::new(0),
+            stop: AtomicBool::new(false),
+            panicked: AtomicBool::new(false),
+            panic: Mutex::new(None),
+        });
         let cores = if threads > 1 { Cores::detect().for_pool(threads) } else { None };
         #[cfg(target_vendor = "apple")]
         let class = super::apple::Class::for_helpers();
@@ -75,8 +67,7 @@ impl Pool {
             };
             thread::Builder::new().name("pi2-worker".into()).spawn(serve).ok()
         });
-        let pool =
-            Self { helpers: helpers.collect(), shared, broadcasting: AtomicBool::new(false) };
+        let pool = Self { helpers: helpers.collect(), shared };
         pool.set_count(threads);
         pool
     }
@@ -98,88 +89,42 @@ impl Pool {
         let active = &self.helpers[..self.shared.active.load(Relaxed)];
         active.iter().for_each(|helper| helper.thread().unpark());
     }
-
-    fn run(&self, job: Job) {
-        /// Waits for the helpers to leave, also when the caller's own share panics.
-        struct Close<'a>(&'a Shared);
-        impl Drop for Close<'_> {
-            fn drop(&mut self) {
-                // Acquire, here and below: pairs with each helper's leaving.
-                let mut state = self.0.state.fetch_and(!OPEN, Acquire);
-                let mut round = 0;
-                while state & INSIDE != 0 {
-                    relax(round);
-                    (round, state) = (round.saturating_add(1), self.0.state.load(Acquire));
-                }
-            }
-        }
-
-        let shared = &*self.shared;
-        // One is left over if the last caller's own share panicked too.
-        shared.take_panic();
-        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        // Release: pairs with each helper's entering.
-        let before = shared.state.fetch_add(EPOCH | OPEN, Release);
-        let close = Close(shared);
-        if before & ASLEEP != 0 {
-            // Acquire: pairs with `Shared::sleep`, so that `wake` counts the sleeper as active.
-            shared.state.fetch_and(!ASLEEP, Acquire);
-            self.wake();
-        }
-        job();
-        drop(close);
-        if let Some(panic) = shared.take_panic() {
-            resume_unwind(panic);
-        }
-    }
 }
 
 impl Shared {
     fn take_panic(&self) -> Option<Box<dyn Any + Send>> {
-        self.panicked.load(Relaxed).then(|| {
-            self.panicked.store(false, Relaxed);
-            self.panic.lock().unwrap_or_else(PoisonError::into_inner).take()
-        })?
+        // Relaxed: a helper sets it before it leaves the broadcast.
+        if !self.panicked.load(Relaxed) {
+            return None;
+        }
+        self.panicked.store(false, Relaxed);
+        self.panic.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 
     fn serve(&self, index: usize) {
-        let (mut served, mut round, mut since) = (0, 0, None);
+        let (mut helper, mut round, mut since) = (self.broadcast.helper(), 0, None);
         while !self.stop.load(Relaxed) {
-            let state = self.state.load(Relaxed);
             if index >= self.active.load(Relaxed) {
                 thread::park();
-            } else if state & OPEN != 0 && state / EPOCH != served {
-                if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
-                    self.work();
-                    (served, round, since) = (state / EPOCH, 0, None);
-                }
+            } else if helper.try_help(|job| self.work(job)) {
+                (round, since) = (0, None);
             } else if round < SPINS || since.get_or_insert_with(Instant::now).elapsed() < LINGER {
                 relax(round);
                 round = round.saturating_add(1);
             } else {
-                self.sleep(state);
+                if helper.may_sleep() {
+                    thread::park();
+                }
                 (round, since) = (0, None);
             }
         }
     }
 
-    /// Runs the job of the broadcast that this helper has entered, and leaves.
-    fn work(&self) {
-        // SAFETY: entering acquired the pointer, and the broadcaster keeps the job alive until
-        // every helper that entered has left.
-        let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
+    /// Runs `job`, and keeps any panic for the caller.
+    fn work(&self, job: Job) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(job)) {
             *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
             self.panicked.store(true, Relaxed);
-        }
-        self.state.fetch_sub(1, Release);
-    }
-
-    /// Sleeps unless a broadcast has begun since `seen`. Both change the same word, so either this
-    /// sees the broadcast or the broadcast sees the flag.
-    fn sleep(&self, seen: u32) {
-        if self.state.fetch_or(ASLEEP, Release) / EPOCH == seen / EPOCH {
-            thread::park();
         }
     }
 }
@@ -193,20 +138,21 @@ impl Workers for Pool {
         1 + self.shared.active.load(Relaxed)
     }
 
-    fn broadcast(&self, job: &(dyn Fn() + Sync)) {
-        /// Hands the helpers on to the next caller, also after a panic.
-        struct Turn<'a>(&'a AtomicBool);
-        impl Drop for Turn<'_> {
-            fn drop(&mut self) {
-                self.0.store(false, Release);
+    fn broadcast(&self, job: Job) {
+        let shared = &*self.shared;
+        let turn = if self.count() > 1 { shared.broadcast.try_turn() } else { None };
+        let Some(mut turn) = turn else { return job() };
+        // One is left over if the last caller's own share panicked too.
+        shared.take_panic();
+        let wake = |any_asleep| {
+            if any_asleep {
+                self.wake();
             }
+        };
+        turn.run(job, wake, relax);
+        if let Some(panic) = shared.take_panic() {
+            resume_unwind(panic);
         }
-
-        if self.count() == 1 || self.broadcasting.swap(true, Acquire) {
-            return job();
-        }
-        let _turn = Turn(&self.broadcasting);
-        self.run(job);
     }
 
     fn relax(&self, round: u32) {

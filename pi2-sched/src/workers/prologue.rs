@@ -1,3 +1,5 @@
+//! Doing one thing on the side while a job begins.
+
 use spin::mutex::SpinMutex;
 
 use super::Workers;

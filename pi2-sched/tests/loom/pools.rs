@@ -1,5 +1,5 @@
-//! The pool under loom, which tries the interleavings and the stale reads that the memory model
-//! allows. Its helpers sleep as soon as they are idle, so every test races with that too.
+//! Both pools under loom, which tries the interleavings and the stale reads that the memory model
+//! allows. `Pool`'s helpers sleep as soon as they are idle, so every test races with that too.
 //!
 //! `RUSTFLAGS="--cfg loom" cargo test -p pi2-sched --lib loom`
 
@@ -10,7 +10,8 @@ use loom::cell::UnsafeCell;
 
 use super::Pool;
 use crate::Workers;
-use crate::workers::sync::{AtomicUsize, thread};
+use crate::multicore::{Signal, SpinPool};
+use crate::workers::sync::{AtomicBool, AtomicUsize, thread};
 
 /// Plain memory. loom fails the test if a write is not ordered with every other access.
 #[derive(Default)]
@@ -40,7 +41,7 @@ fn model(preemptions: usize, test: fn()) {
 
 /// Broadcasts a job that reads what the caller wrote and writes what the caller will read.
 /// Returns how many workers ran it.
-fn exchange(pool: &Pool) -> usize {
+fn exchange(pool: &dyn Workers) -> usize {
     let (input, outputs) = (Plain::default(), <[Plain; 3]>::default());
     let calls = AtomicUsize::new(0);
     input.set(7);
@@ -88,10 +89,10 @@ fn a_helper_comes_back_when_the_count_is_raised() {
     model(3, || {
         let pool = Arc::new(Pool::new(2));
         pool.set_count(1);
-        assert_eq!(exchange(&pool), 1);
+        assert_eq!(exchange(&*pool), 1);
         let other = Arc::clone(&pool);
         let raise = thread::spawn(move || other.set_count(2));
-        exchange(&pool);
+        exchange(&*pool);
         raise.join().unwrap();
         meet(&pool);
     });
@@ -102,8 +103,8 @@ fn two_callers_take_turns_or_work_alone() {
     model(2, || {
         let pool = Arc::new(Pool::new(2));
         let other = Arc::clone(&pool);
-        let second = thread::spawn(move || exchange(&other));
-        assert!(exchange(&pool) >= 1 && second.join().unwrap() >= 1);
+        let second = thread::spawn(move || exchange(&*other));
+        assert!(exchange(&*pool) >= 1 && second.join().unwrap() >= 1);
     });
 }
 
@@ -117,4 +118,33 @@ fn dropping_ends_helpers_that_are_starting_asleep_or_unused() {
         drop(pool);
         assert_eq!(shared.strong_count(), 0);
     });
+}
+
+/// It orders nothing, so the pool's own atomics have to.
+struct Yield;
+
+impl Signal for Yield {
+    fn wait(&self) {
+        thread::yield_now();
+    }
+
+    fn wake(&self) {}
+
+    fn relax(&self, _: u32) {
+        thread::yield_now();
+    }
+}
+
+#[test]
+fn a_core_that_joins_a_spin_pool_sees_each_job_once() {
+    static MOST: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+    model(4, || {
+        let shared = Arc::new((SpinPool::new(Yield), AtomicBool::new(false)));
+        let other = Arc::clone(&shared);
+        let helper = thread::spawn(move || other.0.serve_until(|| other.1.load(Relaxed)));
+        MOST.fetch_max(exchange(&shared.0) + exchange(&shared.0), Relaxed);
+        shared.1.store(true, Relaxed);
+        helper.join().unwrap();
+    });
+    assert_eq!(MOST.load(Relaxed), 4, "in some order the helper takes part in both");
 }
