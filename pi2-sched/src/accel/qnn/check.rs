@@ -1,6 +1,6 @@
 //! A graph against the CPU's kernels. QNN reports success for some graphs whose numbers are wrong.
 
-use pi2_kernels::{InputGroup, Kernels, Matrix};
+use pi2_kernels::{InputGroup, Kernels, Matrix, RowFormat};
 
 use super::BAD_WEIGHTS;
 use super::program::{Batch, Kind, Program, Scratch, Shape};
@@ -52,6 +52,11 @@ impl Noise {
     }
 }
 
+/// Whether [`check`] can make weights of this format. Most of GGUF's types can only be read.
+pub(super) fn can_check(row: RowFormat) -> bool {
+    row.quantize(&[], &mut []).is_ok()
+}
+
 /// Runs a whole batch of noise through `program`: with its `held` weights, or with noise for them.
 pub(super) fn check(
     program: &Program,
@@ -96,4 +101,21 @@ fn on_cpu(shape: Shape, bytes: &[u8], batch: &Batch) -> Result<Vec<f32>, pi2_ker
         }
     }
     Ok(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use pi2_kernels::Encoding::*;
+
+    use super::*;
+
+    #[test]
+    fn only_matrices_whose_noise_can_be_made_are_taken() {
+        for (encoding, is_taken) in [(Q4, true), (Q8, true), (Q6_K, true), (Q4_K, false)] {
+            let row = RowFormat::new(encoding, 256).unwrap();
+            let shape = Shape { kind: Kind::Product(row), neurons: 2, batch: 1 };
+            assert_eq!(can_check(row), is_taken, "{encoding:?}");
+            assert_eq!(Noise(1).weights(shape).is_ok(), is_taken, "{encoding:?}");
+        }
+    }
 }

@@ -348,6 +348,9 @@ impl Accelerator for Qnn {
         workers: &dyn Workers,
     ) -> Result<bool, Fault> {
         let (row, rows) = (matrix.format(), matrix.rows());
+        if !check::can_check(row) {
+            return Ok(false);
+        }
         let piece = rows.div_ceil((rows * row.width()).div_ceil(SLOT_WEIGHTS).max(1)).max(1);
         for (first, bytes) in (0..).step_by(piece).zip(matrix.bytes().chunks(piece * row.bytes())) {
             writable(&mut self.matrix)?.set_matrix(row, bytes, workers).map_err(|_| BAD_WEIGHTS)?;
