@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::banks::Shard;
+use super::cache::Cache;
 use super::library::{Library, take_message};
 use super::loader::Loader;
 use super::program::{Batch, Program, Scratch, Shape};
 use super::progress::Progress;
-use super::store::Store;
 use super::weights::Unpacked;
 use super::{Graphs, OpenError, Options};
 use crate::accel::device::Fault;
@@ -63,10 +63,11 @@ impl Driver {
         let library = Library::open(&options.library, options.soc)
             .map_err(|fault| OpenError::new(options, fault, take_message()))?;
         let build = library.build_id();
-        let store = options.cache.as_ref().zip(build.as_ref());
-        let store = store.map(|(folder, build)| Store::new(folder, build, options.soc));
+        let cache = options.cache.as_ref().zip(build.as_ref());
+        let cache = cache
+            .map(|(folder, build)| Cache::new(folder, options.cache_limit, build, options.soc));
         let (held, shared, scratch) = Default::default();
-        let loader = Loader::new(library, store, graphs, progress);
+        let loader = Loader::new(library, cache, graphs, progress);
         Ok(Self { build: build.unwrap_or_default(), held, shared, scratch, loader })
     }
 

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use pi2_kernels::{BLOCK, Encoding, RowFormat};
 
 use super::builder::Builder;
+use super::cache::{Cache, Entry};
 use super::check::check;
 use super::graph::{Compiled, Graph};
 use super::library::{Group, Library};
 use super::program::{Kind, Program, Scratch, Shape};
 use super::progress::Progress;
-use super::store::{Entry, Store};
 use super::weights::Held;
 use super::{BAD_WEIGHTS, Graphs};
 use crate::accel::device::Fault;
@@ -26,7 +26,7 @@ pub(super) struct Loader {
     /// Until the library refuses to start one.
     has_groups: bool,
     pub library: Rc<Library>,
-    store: Option<Store>,
+    cache: Option<Cache>,
     graphs: Arc<Graphs>,
     progress: Arc<Progress>,
 }
@@ -34,11 +34,11 @@ pub(super) struct Loader {
 impl Loader {
     pub fn new(
         library: Rc<Library>,
-        store: Option<Store>,
+        cache: Option<Cache>,
         graphs: Arc<Graphs>,
         progress: Arc<Progress>,
     ) -> Self {
-        Self { group: None, has_groups: true, library, store, graphs, progress }
+        Self { group: None, has_groups: true, library, cache, graphs, progress }
     }
 
     /// A cached context that does not load, or fails its check, is compiled again.
@@ -49,7 +49,7 @@ impl Loader {
     ) -> Result<Vec<Program>, Fault> {
         let gains = wanted.iter().map(|it| it.1.map_or(Ok(vec![]), Held::gains));
         let gains = gains.collect::<Result<Vec<_>, _>>().map_err(|_| BAD_WEIGHTS)?;
-        let entry = self.store.as_ref().map(|it| it.entry(wanted));
+        let entry = self.cache.as_mut().map(|it| it.entry(wanted));
         let cached = entry.as_ref().and_then(|entry| self.load(&entry.read()?).ok());
         if let Some(Ok(programs)) = cached.map(|it| self.check(it, wanted, &gains, scratch)) {
             self.graphs.cached.fetch_add(wanted.len(), Relaxed);
@@ -59,8 +59,15 @@ impl Loader {
         let graphs = self.load(&compiled)?;
         let programs = self.check(graphs, wanted, &gains, scratch)?;
         self.graphs.compiled.fetch_add(wanted.len(), Relaxed);
-        entry.iter().for_each(|entry| entry.write(&compiled));
+        self.save(entry, &compiled);
         Ok(programs)
+    }
+
+    fn save(&self, entry: Option<Entry>, compiled: &Compiled) {
+        if let Some((cache, entry)) = self.cache.as_ref().zip(entry) {
+            entry.write(compiled);
+            cache.prune();
+        }
     }
 
     fn compile(&self, wanted: &Wanted, gains: &[Vec<f32>]) -> Result<Compiled, Fault> {
@@ -93,19 +100,19 @@ impl Loader {
     }
 
     /// The others come and go, so a group's first context is a tiny one that never runs.
-    fn start_group(&self, spill_fill: u64) -> Result<Group, Fault> {
+    fn start_group(&mut self, spill_fill: u64) -> Result<Group, Fault> {
         let row = RowFormat::new(Encoding::Q8, BLOCK).map_err(|_| BAD_WEIGHTS)?;
         let wanted = [(Shape { kind: Kind::Product(row), neurons: 1, batch: 1 }, None)];
+        let entry = self.cache.as_mut().map(|it| it.entry(&wanted));
         let load = |compiled: &Compiled| {
             let graphs = compiled.load(&self.library, Some(Group { first: None, spill_fill }))?;
             Ok(Group { first: Some(graphs[0].context.clone()), spill_fill })
         };
-        let entry = self.store.as_ref().map(|it| it.entry(&wanted));
         if let Some(Ok(group)) = entry.as_ref().and_then(Entry::read).as_ref().map(load) {
             return Ok(group);
         }
         let compiled = self.compile(&wanted, &[vec![]])?;
-        entry.iter().for_each(|entry| entry.write(&compiled));
+        self.save(entry, &compiled);
         load(&compiled)
     }
 

@@ -19,6 +19,7 @@
 
 mod banks;
 mod builder;
+mod cache;
 mod check;
 mod driver;
 mod graph;
@@ -27,7 +28,6 @@ mod loader;
 mod memory;
 mod program;
 mod progress;
-mod store;
 mod weights;
 
 use std::fmt;
@@ -68,13 +68,14 @@ pub struct Options {
     soc: u32,
     memory: u64,
     cache: Option<PathBuf>,
+    cache_limit: u64,
 }
 
 impl Options {
     /// `library` is the HTP back end, `libQnnHtp.so`. Loading it runs its code.
     pub fn new(library: impl Into<PathBuf>) -> Self {
         let soc = if SIMULATED { 57 } else { 0 };
-        Self { library: library.into(), soc, memory: 1 << 30, cache: None }
+        Self { library: library.into(), soc, memory: 1 << 30, cache: None, cache_limit: 4 << 30 }
     }
 
     /// QNN's number for the SoC to compile for. The default is the one that this runs on, or for
@@ -92,6 +93,12 @@ impl Options {
     /// they are compiled again in each run and whenever the batch or the share changes.
     pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
         Self { cache: Some(folder.into()), ..self }
+    }
+
+    /// The most bytes to keep in the [`cache`](Self::cache). The default is 4 GiB. Beyond it, the
+    /// graphs that were used longest ago are deleted, but never one that this `Qnn` has used.
+    pub fn cache_limit(self, bytes: u64) -> Self {
+        Self { cache_limit: bytes, ..self }
     }
 }
 
