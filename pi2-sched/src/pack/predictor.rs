@@ -8,9 +8,15 @@ use pi2_kernels::{Activation, Encoding, Input, InputGroup, Kernels, Matrix, RowF
 use crate::error::Error;
 use crate::workers::{Workers, matmul};
 
-/// The form of a predictor. With `f` the input, or its projection to a lower rank, a neuron's
-/// score is `a·f + bias`; or for a product, `gain × |activation(a·f + bias) × (b·f + bias)|`. A centred one
-/// scores by the distance of the estimated output from a stand-in, which a skipped neuron counts as.
+/// The form of a predictor. With `f` the input, or its projection to a lower rank, a neuron's score is:
+///
+/// | Form | Score |
+/// |---|---|
+/// | plain | `a·f + bias` |
+/// | [product](Self::is_product) | `gain × abs(activation(a·f + bias) × (b·f + bias))` |
+/// | [centred](Self::is_centered) | `gain × abs(estimated output − stand-in)` |
+///
+/// A *stand-in* is the value that a neuron counts as when it is skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PredictorShape {
     pub(crate) neurons: usize,

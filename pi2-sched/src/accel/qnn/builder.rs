@@ -77,7 +77,8 @@ impl Builder {
             match data {
                 Data::Input | Data::Output => {
                     let sys::Tensor { id, role, .. } = *record;
-                    self.ports.push([self.finished, index, id, role, dims[0], dims[1]]);
+                    let dims = [dims[0], dims[1]];
+                    self.ports.push(Port { graph: self.finished, index, id, role, dims });
                 }
                 // QNN has its own copy.
                 Data::Blocks { levels, .. } => *levels = vec![],
@@ -98,7 +99,13 @@ impl Builder {
             Data::Halves(_) | Data::Blocks { .. } => sys::STATIC,
         };
         let index = self.tensors.len();
-        let mut tensor = Tensor::new([self.finished, index as u32, 0, role, rows, columns]);
+        let mut tensor = Tensor::new(Port {
+            graph: self.finished,
+            index: index as u32,
+            id: 0,
+            role,
+            dims: [rows, columns],
+        });
         tensor.record = match &mut data {
             Data::Condition => sys::Tensor { data_type: sys::BOOL, ..tensor.record },
             Data::Halves(values) => tensor.over(values.as_mut_ptr(), values.len())?,

@@ -14,13 +14,14 @@ pub(super) const WRONG_SIZE: Fault = Fault::new("a tensor has the wrong size");
 /// A tensor's record, with the memory that it points to.
 pub(super) struct Tensor {
     pub record: sys::Tensor,
+    /// Rows and columns. They are on the heap, since the record points to them.
     pub dims: Vec<u32>,
     _name: CString,
 }
 
 impl Tensor {
-    pub fn new([_, index, id, role, rows, columns]: Port) -> Self {
-        let (name, dims) = (name("t", index as usize), vec![rows, columns]);
+    pub fn new(Port { index, id, role, dims, .. }: Port) -> Self {
+        let (name, dims) = (name("t", index as usize), dims.to_vec());
         let record = sys::Tensor { name: name.as_ptr(), id, role, ..sys::Tensor::EMPTY };
         Self { record: sys::Tensor { rank: 2, dims: dims.as_ptr(), ..record }, dims, _name: name }
     }
@@ -40,8 +41,24 @@ pub(super) fn name(prefix: &str, index: usize) -> CString {
     CString::new(format!("{prefix}{index}")).unwrap_or_default()
 }
 
-/// An input or output: its graph, and its index in the context, id, role, rows and columns.
-pub(super) type Port = [u32; 6];
+/// What is saved of a graph's input or output.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Port {
+    /// The positions in the context of its graph and of itself, from which both have their names.
+    pub graph: u32,
+    pub index: u32,
+    /// As in [`sys::Tensor`].
+    pub id: u32,
+    pub role: u32,
+    /// Rows and columns.
+    pub dims: [u32; 2],
+}
+
+// SAFETY: it is six `u32`s without padding.
+unsafe impl bytemuck::Zeroable for Port {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Port {}
 
 /// A compiled context: QNN's binary, the ports, and how many of them there are. The binary comes
 /// first so that it is aligned with no copy.
@@ -86,8 +103,8 @@ impl Compiled {
         // SAFETY: both constructors require that QNN wrote it.
         let context = unsafe { Context::load(library, binary, group) }?;
         let ports: Vec<_> = ports.collect();
-        let graphs = ports.chunk_by(|a, b| a[0] == b[0]).map(|ports| {
-            let (name, mut raw) = (name("g", ports[0][0] as usize), sys::Graph::default());
+        let graphs = ports.chunk_by(|a, b| a.graph == b.graph).map(|ports| {
+            let (name, mut raw) = (name("g", ports[0].graph as usize), sys::Graph::default());
             // SAFETY: the context is open, the name is terminated, and `raw` can be written.
             let status = unsafe {
                 sys::pi2_qnn_context_find(library.backend, context.raw, name.as_ptr(), &mut raw)

@@ -1,3 +1,5 @@
+//! Putting a predictor together.
+
 use pi2_kernels::Matrix;
 
 use super::{bytes_of, permute};
@@ -14,11 +16,20 @@ pub struct Predictor {
     pub(crate) threshold: f32,
     pub(crate) max_share: f32,
     projection: Vec<u8>,
-    /// The rows `a`, their biases, the rows `b`, theirs, the gains and the stand-ins: each
-    /// empty, or a run for each neuron.
-    parts: [Vec<u8>; 6],
+    neurons: PerNeuron,
     /// The bank's output for the stand-ins.
-    resting: Vec<u8>,
+    stand_in_output: Vec<u8>,
+}
+
+/// The parts that are either empty or have an equal run of bytes for each neuron, in the order stored.
+#[derive(Clone, Default)]
+struct PerNeuron {
+    rows: Vec<u8>,
+    biases: Vec<u8>,
+    up_rows: Vec<u8>,
+    up_biases: Vec<u8>,
+    gains: Vec<u8>,
+    stand_ins: Vec<u8>,
 }
 
 impl Predictor {
@@ -37,8 +48,12 @@ impl Predictor {
             threshold,
             max_share: 1.0,
             projection: Vec::new(),
-            parts: [scores.bytes().to_vec(), vec![0; 4 * neurons], vec![], vec![], vec![], vec![]],
-            resting: Vec::new(),
+            neurons: PerNeuron {
+                rows: scores.bytes().to_vec(),
+                biases: vec![0; 4 * neurons],
+                ..PerNeuron::default()
+            },
+            stand_in_output: Vec::new(),
         }
     }
 
@@ -71,7 +86,7 @@ impl Predictor {
     /// # Errors
     /// [`Error::Kernels`] unless there is a finite one for each neuron.
     pub fn biases(mut self, biases: &[f32]) -> Result<Self, Error> {
-        self.parts[1] = self.floats(biases)?;
+        self.neurons.biases = self.floats(biases)?;
         Ok(self)
     }
 
@@ -88,13 +103,15 @@ impl Predictor {
             ));
         }
         self.shape.product = true;
-        (self.parts[3], self.parts[4]) = (self.floats(biases)?, self.floats(gains)?);
-        self.parts[2] = up.bytes().to_vec();
+        self.neurons.up_rows = up.bytes().to_vec();
+        self.neurons.up_biases = self.floats(biases)?;
+        self.neurons.gains = self.floats(gains)?;
         Ok(self)
     }
 
-    /// Has a skipped neuron count as its value in `stand_ins`, and scores it by its gain times the distance
-    /// of its estimated output from that. `output` is what the bank gives if every neuron has its stand-in.
+    /// Makes a skipped neuron count as its value in `stand_ins`, such as its mean, and not as zero. A
+    /// neuron's score is then its gain times the distance of its estimated output from that value.
+    /// `output` is what the bank gives if every neuron is skipped.
     ///
     /// # Errors
     /// [`Error::Kernels`] unless each neuron has a finite stand-in and gain, and `output` is finite and as
@@ -106,8 +123,9 @@ impl Predictor {
         output: &[f32],
     ) -> Result<Self, Error> {
         let width = self.shape.projection.unwrap_or(self.shape.scores).width();
-        self.resting = finite_bytes(("values of the output", width), output)?;
-        (self.parts[4], self.parts[5]) = (self.floats(gains)?, self.floats(stand_ins)?);
+        self.stand_in_output = finite_bytes(("values of the output", width), output)?;
+        self.neurons.gains = self.floats(gains)?;
+        self.neurons.stand_ins = self.floats(stand_ins)?;
         self.shape.centered = true;
         Ok(self)
     }
@@ -128,15 +146,22 @@ impl Predictor {
     /// Empty unless it is centred.
     #[cfg(feature = "calibrate")]
     pub(crate) fn stand_ins(&self) -> Vec<f32> {
-        crate::pack::predictor::floats_of(&self.parts[5]).collect()
+        crate::pack::predictor::floats_of(&self.neurons.stand_ins).collect()
     }
 
     pub(super) fn reorder(&mut self, order: &[u32]) {
-        self.parts.iter_mut().for_each(|part| permute(part, order));
+        let PerNeuron { rows, biases, up_rows, up_biases, gains, stand_ins } = &mut self.neurons;
+        for part in [rows, biases, up_rows, up_biases, gains, stand_ins] {
+            permute(part, order);
+        }
     }
 
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        [&self.projection[..], &self.parts.concat(), &self.resting].concat()
+        let PerNeuron { rows, biases, up_rows, up_biases, gains, stand_ins } = &self.neurons;
+        let (projection, output) = (&self.projection, &self.stand_in_output);
+        [projection, rows, biases, up_rows, up_biases, gains, stand_ins, output]
+            .map(Vec::as_slice)
+            .concat()
     }
 
     fn floats(&self, values: &[f32]) -> Result<Vec<u8>, Error> {
