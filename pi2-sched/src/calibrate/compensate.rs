@@ -12,10 +12,10 @@ use ndarray::{Zip, s};
 use pi2_kernels::{BLOCK, Block, Encoding, RowFormat};
 
 use super::algebra::{
-    COLUMNS, Cholesky, Mat, MatMut, MatRef, add_product, ascending, copy, gram, product, tabulate,
-    zeros,
+    COLUMNS, Cholesky, Mat, MatMut, MatRef, add_product, copy, gram, product, tabulate, zeros,
 };
 use super::search::{Feedback, search};
+use super::statistics::ascending;
 use crate::error::{Error, expect};
 use crate::workers::{Inline, Workers, try_for_each};
 

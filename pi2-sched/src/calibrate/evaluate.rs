@@ -25,7 +25,7 @@ const NEURONS: usize = 2048;
 pub(super) type Part = for<'a> fn(Neuron<&'a [u8]>) -> &'a [u8];
 
 /// The rows that multiply an FFN's input, as matrices.
-pub(super) struct Front {
+pub(super) struct GateUp {
     pub format: BundleFormat,
     /// The rows that the activation applies to: the gate's, or up's if there is no gate.
     pub first: Rows,
@@ -39,7 +39,7 @@ pub(super) struct Rows {
     pub biases: Vec<f32>,
 }
 
-impl Front {
+impl GateUp {
     pub fn of(bank: &Bank, neurons: Range<usize>) -> Result<Self, Error> {
         let format = bank.info().format;
         let biases = gather(bank, neurons.clone(), |neuron| neuron.biases)?;
@@ -216,8 +216,8 @@ impl Calibrator<'_> {
     }
 
     /// Each neuron's output for each token, by the kernels that an engine uses.
-    pub(super) fn hidden(&self, front: &Front, x: &[f32]) -> Result<Vec<f32>, Error> {
-        let (width, neurons) = (front.format.width(), front.first.biases.len());
+    pub(super) fn hidden(&self, gate_up: &GateUp, x: &[f32]) -> Result<Vec<f32>, Error> {
+        let (width, neurons) = (gate_up.format.width(), gate_up.first.biases.len());
         let mut hidden = vec![0.0; x.len() / width * neurons];
         self.each_run(x, width, &mut hidden, neurons, |_, x, first| {
             let project = |rows: &Rows, out: &mut [f32]| {
@@ -230,11 +230,11 @@ impl Calibrator<'_> {
                 out.chunks_mut(neurons).for_each(|token| add(token, &rows.biases));
                 Ok::<_, Error>(())
             };
-            project(&front.first, first)?;
-            let mut second = front.second.as_ref().map(|rows| (rows, vec![0.0; first.len()]));
+            project(&gate_up.first, first)?;
+            let mut second = gate_up.second.as_ref().map(|rows| (rows, vec![0.0; first.len()]));
             second.iter_mut().try_for_each(|(rows, out)| project(rows, out))?;
             Ok(self.kernels.activate(
-                front.format.activation(),
+                gate_up.format.activation(),
                 first,
                 second.as_ref().map(|it| &it.1[..]),
             )?)

@@ -6,9 +6,11 @@
 use pi2_kernels::{Activation, Encoding, Matrix, RowFormat};
 
 use super::Calibrator;
-use super::algebra::{Cholesky, columns, gram, median, principal_axes, product, tabulate, zeros};
+use super::algebra::{Cholesky, columns, gram, principal_axes, product, tabulate, zeros};
 use super::compensate::Compensator;
-use super::evaluate::{Front, Rows, runs};
+use super::evaluate::{GateUp, Rows, runs};
+use super::quantize::has_precise_gate_up;
+use super::statistics::median;
 use crate::error::Error;
 use crate::pack::Predictor;
 
@@ -56,7 +58,7 @@ pub(super) struct Basis {
 /// Fits predictors to one bank.
 pub(super) struct Fitter<'a> {
     pub calibrator: &'a Calibrator<'a>,
-    pub front: &'a Front,
+    pub gate_up: &'a GateUp,
     pub inputs: Centered,
 }
 
@@ -64,7 +66,7 @@ impl Fitter<'_> {
     /// Estimates the gate from a 2-bit copy of it.
     pub fn copy(&self) -> Result<Predictor, Error> {
         let (format, rows) =
-            self.round_copy(&self.compensator(&self.inputs)?, &self.front.first, Encoding::Q2)?;
+            self.round_copy(&self.compensator(&self.inputs)?, &self.gate_up.first, Encoding::Q2)?;
         self.gate_predictor(format, rows, &self.inputs)
     }
 
@@ -73,7 +75,7 @@ impl Fitter<'_> {
     pub fn output(&self, gains: &[f32]) -> Result<Predictor, Error> {
         let compensator = self.compensator(&self.inputs)?;
         // Two bits would lose more by misjudging neurons than eight bits save in rounding.
-        let is_precise = super::has_precise_front(self.front.format);
+        let is_precise = has_precise_gate_up(self.gate_up.format);
         let encoding = if is_precise { Encoding::Q4 } else { Encoding::Q2 };
         let copy = |exact: &Rows| {
             let (format, rows) = self.round_copy(&compensator, exact, encoding)?;
@@ -81,9 +83,9 @@ impl Fitter<'_> {
                 self.biases(exact, format, &rows, &self.inputs, &vec![1.0; gains.len()])?;
             Ok::<_, Error>((format, rows, biases))
         };
-        let (format, rows, biases) = copy(&self.front.first)?;
+        let (format, rows, biases) = copy(&self.gate_up.first)?;
         let first = Predictor::new(Matrix::new(format, &rows)?, 0.0).biases(&biases)?;
-        let Some((_, rows, biases)) = self.front.second.as_ref().map(copy).transpose()? else {
+        let Some((_, rows, biases)) = self.gate_up.second.as_ref().map(copy).transpose()? else {
             return Ok(first);
         };
         first.product(Matrix::new(format, &rows)?, &biases, gains)
@@ -98,8 +100,8 @@ impl Fitter<'_> {
         let spread = Cholesky::damped(workers, gram(workers, x).view(), damping)?;
 
         let mut interest = zeros(width, width);
-        for run in runs(self.front.first.biases.len()) {
-            let rows = self.exact_rows(&self.front.first, run)?;
+        for run in runs(self.gate_up.first.biases.len()) {
+            let rows = self.exact_rows(&self.gate_up.first, run)?;
             let mut whitened = product(workers, spread.lower.t(), columns(&rows, width));
             for mut neuron in whitened.columns_mut() {
                 let length = neuron.dot(&neuron).sqrt();
@@ -136,8 +138,8 @@ impl Fitter<'_> {
         let (narrow, compensator) =
             (RowFormat::new(Encoding::Q4, rank)?, self.compensator(&features)?);
         let mut rows = Vec::new();
-        for run in runs(self.front.first.biases.len()) {
-            let exact = self.exact_rows(&self.front.first, run)?;
+        for run in runs(self.gate_up.first.biases.len()) {
+            let exact = self.exact_rows(&self.gate_up.first, run)?;
             let ideal = calibrator.run_rows(width, &basis.directions[..rank * width], &exact)?;
             let ideal = columns(&ideal, rank).reversed_axes();
             rows.extend(compensator.round(calibrator.workers, narrow, ideal, None)?);
@@ -180,7 +182,7 @@ impl Fitter<'_> {
         mut rows: Vec<u8>,
         features: &Centered,
     ) -> Result<Predictor, Error> {
-        let (activation, exact) = (self.front.format.activation(), &self.front.first);
+        let (activation, exact) = (self.gate_up.format.activation(), &self.gate_up.first);
         let mut gains = vec![1.0; exact.biases.len()];
         if activation.is_sparse() {
             let errors = self.errors(format, &rows, features)?;
@@ -208,8 +210,8 @@ impl Fitter<'_> {
         rows: &[u8],
         features: &Centered,
     ) -> Result<Vec<f32>, Error> {
-        let row = self.front.first.format;
-        let exact = self.products(row, &self.front.first.bytes, &self.inputs.probes())?;
+        let row = self.gate_up.first.format;
+        let exact = self.products(row, &self.gate_up.first.bytes, &self.inputs.probes())?;
         let estimates = self.products(format, rows, &features.probes())?;
         let length = |(exact, estimates): (&Vec<f32>, &Vec<f32>)| {
             exact.iter().zip(estimates).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()

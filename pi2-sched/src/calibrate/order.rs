@@ -1,6 +1,7 @@
 //! Where each neuron lies on flash.
 
-use super::algebra::{ascending, vectorized};
+use super::algebra::vectorized;
+use super::statistics::ascending;
 use crate::pack::schema::CLUSTER;
 use crate::workers::{Workers, for_each};
 

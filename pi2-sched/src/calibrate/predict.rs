@@ -2,10 +2,10 @@
 
 use pi2_kernels::{BLOCK, BundleFormat, Encoding, RowFormat};
 
-use super::algebra::{median, relative_error};
-use super::evaluate::{Front, gather, runs};
+use super::evaluate::{GateUp, gather, runs};
 use super::fit::{Centered, Fitter};
 use super::order::Trace;
+use super::statistics::{median, relative_error};
 use super::{Calibrator, Samples};
 use crate::error::Error;
 use crate::pack::predictor::cutoff;
@@ -34,12 +34,12 @@ impl Calibrator<'_> {
             return Ok(());
         }
         let (x, held_out) = samples.inputs.split_at(fitted);
-        let (front, gains) = (Front::of(bank, 0..neurons)?, down_lengths(self, bank)?);
+        let (gate_up, gains) = (GateUp::of(bank, 0..neurons)?, down_lengths(self, bank)?);
         let stands_in = !sparse && bank.predictor.is_none() && !format.is_gated();
-        let stand_ins = stands_in.then(|| self.stand_ins(&front, &gains, x)).transpose()?;
+        let stand_ins = stands_in.then(|| self.stand_ins(&gate_up, &gains, x)).transpose()?;
         let usual = stand_ins.clone().unwrap_or_else(|| vec![0.0; neurons]);
         let matters =
-            self.neurons_that_matter(self.hidden(&front, held_out)?, (&gains, &usual), sparse);
+            self.neurons_that_matter(self.hidden(&gate_up, held_out)?, (&gains, &usual), sparse);
         // Tokens that set a threshold would flatter it, so it is judged on the others.
         let tunes = sparse && bank.predictor.is_none();
         let tuning = if tunes { held_out.len() / width / 2 } else { 0 };
@@ -48,7 +48,7 @@ impl Calibrator<'_> {
             Some(own) => (own, samples.predictor_inputs.unwrap_or(samples.inputs)),
             None => {
                 let inputs = Centered::new(x.to_vec(), width);
-                let fitter = Fitter { calibrator: self, front: &front, inputs };
+                let fitter = Fitter { calibrator: self, gate_up: &gate_up, inputs };
                 let fitted = match &stand_ins {
                     _ if sparse => {
                         let (x, fires) =
@@ -106,11 +106,11 @@ impl Calibrator<'_> {
     /// What each neuron should count as when it is skipped. An ungated GELU rests a little below zero,
     /// and thousands of such neurons add up. The values and the selection depend on each other, so each
     /// is in turn the mean of what the last selection left out.
-    fn stand_ins(&self, front: &Front, gains: &[f32], x: &[f32]) -> Result<Vec<f32>, Error> {
-        let (neurons, tokens) = (gains.len(), x.chunks(front.format.width()));
+    fn stand_ins(&self, gate_up: &GateUp, gains: &[f32], x: &[f32]) -> Result<Vec<f32>, Error> {
+        let (neurons, tokens) = (gains.len(), x.chunks(gate_up.format.width()));
         let step = tokens.len().div_ceil(1024);
         let hidden =
-            self.hidden(front, &Vec::from_iter(tokens.step_by(step).flatten().copied()))?;
+            self.hidden(gate_up, &Vec::from_iter(tokens.step_by(step).flatten().copied()))?;
         let column = |neuron: usize| hidden[neuron..].iter().step_by(neurons).copied();
         let mut values: Vec<f32> = (0..neurons).map(|neuron| median(column(neuron))).collect();
         for _ in 0..2 {
@@ -145,8 +145,8 @@ impl Calibrator<'_> {
         held_out: &[f32],
         fires: &[bool],
     ) -> Result<Predictor, Error> {
-        let format = fitter.front.format;
-        let ranks = ranks(format, fitter.front.first.biases.len())?;
+        let format = fitter.gate_up.format;
+        let ranks = ranks(format, fitter.gate_up.first.biases.len())?;
         if let Some(&largest) = ranks.last() {
             let basis = fitter.basis(largest)?;
             for rank in ranks {

@@ -1,7 +1,7 @@
 //! What a matrix or an FFN was given, and what it should give.
 
-use super::algebra::all_finite;
 use super::compensate::Background;
+use super::statistics::all_finite;
 use crate::error::{Error, expect};
 
 /// Inputs that a matrix or an FFN saw on typical text, one token after another.
@@ -105,8 +105,8 @@ impl<'a> Samples<'a> {
         values
     }
 
-    /// The first `tokens` inputs, and what they lack of the original ones, both weighed.
-    pub(super) fn weighed_inputs(
+    /// The first `tokens` inputs, and what they lack of the original ones, both weighted.
+    pub(super) fn weighted_inputs(
         &self,
         tokens: usize,
         width: usize,
