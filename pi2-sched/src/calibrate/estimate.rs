@@ -3,14 +3,14 @@
 
 use std::borrow::Cow;
 
-use pi2_kernels::{BLOCK, BundleFormat, Encoding, InputGroup, Matrix, RowFormat};
+use pi2_kernels::{BLOCK, BundleFormat, Encoding, InputGroup, RowFormat};
 
 use super::Calibrator;
 use super::algebra::copy;
-use super::evaluate::{RUN, add, down_of, tokens};
+use super::evaluate::{GateUp, RUN, Rows, down_of, tokens};
 use crate::error::Error;
 use crate::pack::Weights;
-use crate::workers::{Inline, matmul, try_for_each};
+use crate::workers::try_for_each;
 
 /// The down matrix with a row for each output.
 pub(super) fn down_rows<'a>(weights: Weights<'a>, width: usize) -> Cow<'a, [f32]> {
@@ -35,11 +35,9 @@ impl Calibrator<'_> {
         if rows == 0 || !width.is_multiple_of(BLOCK) {
             return self.run_rows(width, weights, x);
         }
-        let (format, bytes) = self.at_eight_bits(width, weights)?;
+        let matrix = self.at_eight_bits(width, weights, None)?;
         let mut out = vec![0.0; rows * tokens(x, width)?];
-        self.each_run(x, width, &mut out, rows, |_, x, out| {
-            Ok(matmul(&Inline, self.kernels, x, &mut [(Matrix::new(format, &bytes)?, out)])?)
-        })?;
+        self.each_run(x, width, &mut out, rows, |_, x, out| matrix.project(self.kernels, x, out))?;
         Ok(out)
     }
 
@@ -57,37 +55,33 @@ impl Calibrator<'_> {
         if !neurons.is_multiple_of(BLOCK) {
             return self.run_weights(format, weights, x);
         }
-        let gate = weights.gate.map(|gate| self.at_eight_bits(width, gate)).transpose()?;
-        let (up, down) = (
-            self.at_eight_bits(width, weights.up)?,
-            self.at_eight_bits(neurons, &down_rows(weights, width))?,
-        );
+        let up = self.at_eight_bits(width, weights.up, weights.up_bias)?;
+        let (first, second) = match weights.gate {
+            Some(gate) => (self.at_eight_bits(width, gate, weights.gate_bias)?, Some(up)),
+            None => (up, None),
+        };
+        let gate_up = GateUp { format, first, second };
+        let down = self.at_eight_bits(neurons, &down_rows(weights, width), None)?;
         let mut out = vec![0.0; tokens(x, width)? * width];
         self.each_run(x, width, &mut out, width, |_, x, out| {
-            let project = |(format, bytes): &(RowFormat, Vec<u8>), biases: Option<&[f32]>| {
-                let mut out = vec![0.0; x.tokens() * neurons];
-                matmul(&Inline, self.kernels, x, &mut [(Matrix::new(*format, bytes)?, &mut out)])?;
-                out.chunks_mut(neurons).for_each(|token| add(token, biases.unwrap_or_default()));
-                Ok::<_, Error>(out)
-            };
-            let ups = project(&up, weights.up_bias)?;
-            let (mut hidden, ups) = match &gate {
-                Some(gate) => (project(gate, weights.gate_bias)?, Some(ups)),
-                None => (ups, None),
-            };
-            self.kernels.activate(format.activation(), &mut hidden, ups.as_deref())?;
+            let mut hidden = vec![0.0; x.tokens() * neurons];
+            gate_up.hidden(self.kernels, x, &mut hidden)?;
             let mut groups = vec![InputGroup::ZERO; InputGroup::needed(x.tokens(), neurons)];
-            let hidden = self.kernels.quantize(&hidden, neurons, &mut groups)?;
-            Ok(matmul(&Inline, self.kernels, hidden, &mut [(Matrix::new(down.0, &down.1)?, out)])?)
+            down.project(self.kernels, self.kernels.quantize(&hidden, neurons, &mut groups)?, out)
         })?;
         Ok(out)
     }
 
-    fn at_eight_bits(&self, width: usize, weights: &[f32]) -> Result<(RowFormat, Vec<u8>), Error> {
+    fn at_eight_bits(
+        &self,
+        width: usize,
+        weights: &[f32],
+        biases: Option<&[f32]>,
+    ) -> Result<Rows, Error> {
         let format = RowFormat::new(Encoding::Q8, width)?;
         let mut bytes = vec![0; weights.len() / width * format.bytes()];
         let tasks = weights.chunks(RUN * width).zip(bytes.chunks_mut(RUN * format.bytes()));
         try_for_each(self.workers, tasks, |(weights, bytes)| format.quantize(weights, bytes))?;
-        Ok((format, bytes))
+        Ok(Rows { format, bytes, biases: biases.unwrap_or_default().to_vec() })
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ndarray::s;
 use pi2_kernels::{
-    BundleFormat, Input, InputGroup, Matrix, Neuron, Output, RowFormat, hidden_stride,
+    BundleFormat, Input, InputGroup, Kernels, Matrix, Neuron, Output, RowFormat, hidden_stride,
 };
 
 use super::Calibrator;
@@ -36,7 +36,18 @@ pub(super) struct GateUp {
 pub(super) struct Rows {
     pub format: RowFormat,
     pub bytes: Vec<u8>,
+    /// One for each row, or none.
     pub biases: Vec<f32>,
+}
+
+impl Rows {
+    /// Writes each token's products with the rows, plus the biases.
+    pub fn project(&self, kernels: Kernels, x: Input, out: &mut [f32]) -> Result<(), Error> {
+        let matrix = Matrix::new(self.format, &self.bytes)?;
+        matmul(&Inline, kernels, x, &mut [(matrix, out)])?;
+        out.chunks_mut(matrix.rows()).for_each(|token| add(token, &self.biases));
+        Ok(())
+    }
 }
 
 impl GateUp {
@@ -56,6 +67,16 @@ impl GateUp {
             }
             None => Self { format, first: up(0)?, second: None },
         })
+    }
+
+    /// Writes each neuron's output for each token.
+    pub fn hidden(&self, kernels: Kernels, x: Input, out: &mut [f32]) -> Result<(), Error> {
+        self.first.project(kernels, x, out)?;
+        let mut up = None;
+        if let Some(rows) = &self.second {
+            rows.project(kernels, x, up.insert(vec![0.0; out.len()]))?;
+        }
+        Ok(kernels.activate(self.format.activation(), out, up.as_deref())?)
     }
 }
 
@@ -81,7 +102,7 @@ pub(super) fn runs(neurons: usize) -> impl Iterator<Item = Range<usize>> {
     (0..neurons).step_by(NEURONS).map(move |first| first..neurons.min(first + NEURONS))
 }
 
-pub(super) fn add(values: &mut [f32], biases: &[f32]) {
+fn add(values: &mut [f32], biases: &[f32]) {
     values.iter_mut().zip(biases).for_each(|(value, bias)| *value += bias);
 }
 
@@ -219,25 +240,8 @@ impl Calibrator<'_> {
     pub(super) fn hidden(&self, gate_up: &GateUp, x: &[f32]) -> Result<Vec<f32>, Error> {
         let (width, neurons) = (gate_up.format.width(), gate_up.first.biases.len());
         let mut hidden = vec![0.0; x.len() / width * neurons];
-        self.each_run(x, width, &mut hidden, neurons, |_, x, first| {
-            let project = |rows: &Rows, out: &mut [f32]| {
-                matmul(
-                    &Inline,
-                    self.kernels,
-                    x,
-                    &mut [(Matrix::new(rows.format, &rows.bytes)?, out)],
-                )?;
-                out.chunks_mut(neurons).for_each(|token| add(token, &rows.biases));
-                Ok::<_, Error>(())
-            };
-            project(&gate_up.first, first)?;
-            let mut second = gate_up.second.as_ref().map(|rows| (rows, vec![0.0; first.len()]));
-            second.iter_mut().try_for_each(|(rows, out)| project(rows, out))?;
-            Ok(self.kernels.activate(
-                gate_up.format.activation(),
-                first,
-                second.as_ref().map(|it| &it.1[..]),
-            )?)
+        self.each_run(x, width, &mut hidden, neurons, |_, x, out| {
+            gate_up.hidden(self.kernels, x, out)
         })?;
         Ok(hidden)
     }
