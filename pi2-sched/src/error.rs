@@ -1,3 +1,5 @@
+//! The crate's error type, and the checks that raise its commonest kinds.
+
 use core::fmt;
 
 use crate::id::{BankId, LayerId};
@@ -16,7 +18,7 @@ pub enum Error {
     NoBanks,
     /// A bank's description is one that this version cannot run, or contradicts the pack.
     Bank(BankId, &'static str),
-    /// The [`Ffn`](crate::Ffn) at this position has what is named, so it cannot be run in place.
+    /// The [`Ffn`](crate::Ffn) at this position cannot be run in place. The text says what is wrong.
     Ffn(usize, &'static str),
     /// There is too little memory.
     Memory {
@@ -138,6 +140,7 @@ pub(crate) fn expect(what: &'static str, expected: usize, actual: usize) -> Resu
     if expected == actual { Ok(()) } else { Err(error.into()) }
 }
 
+/// Refuses fewer bytes than are `needed`.
 pub(crate) fn require(what: &'static str, needed: u64, given: u64) -> Result<(), Error> {
     if given < needed { Err(Error::Memory { what, needed, given }) } else { Ok(()) }
 }

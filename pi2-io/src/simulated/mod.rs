@@ -345,15 +345,10 @@ unsafe impl<S: Storage, C: Clock> Storage for Simulated<S, C> {
             return None;
         }
         let salt = self.order_random.next();
-        let ready =
-            self.requests[..self.len].iter().enumerate().filter_map(|(at, request)| match request
-                .stage
-            {
-                Stage::Landed(result) if self.due(request)? <= now => {
-                    Some((at, request.serial, result))
-                }
-                _ => None,
-            });
+        let ready = self.requests[..self.len].iter().enumerate().filter_map(|(at, request)| {
+            let Stage::Landed(result) = request.stage else { return None };
+            (self.due(request)? <= now).then_some((at, request.serial, result))
+        });
         let rank = |serial| if reorder { Random(serial ^ salt).next() } else { serial };
         let (at, _, result) = ready.min_by_key(|&(_, serial, _)| rank(serial))?;
         let tag = self.requests[at].tag;

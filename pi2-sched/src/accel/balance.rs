@@ -24,8 +24,16 @@ pub(super) struct Balance {
     waited: f32,
     /// Whether the split is new. Its first window pays for switching graphs, and does not count.
     fresh: bool,
-    /// For each split, how long its last window took, and how long that is remembered.
-    known: [(f32, f32); STEPS + 1],
+    /// The last window of each split.
+    known: [Timing; STEPS + 1],
+}
+
+/// In seconds.
+#[derive(Clone, Copy, Default)]
+struct Timing {
+    took: f32,
+    /// How much longer that is trusted.
+    valid_for: f32,
 }
 
 impl Balance {
@@ -58,8 +66,8 @@ impl Balance {
         if core::mem::take(&mut self.fresh) {
             return;
         }
-        self.known.iter_mut().for_each(|(_, left)| *left -= time);
-        self.known[self.steps] = (time, PATIENCE * time);
+        self.known.iter_mut().for_each(|it| it.valid_for -= time);
+        self.known[self.steps] = Timing { took: time, valid_for: PATIENCE * time };
 
         let next = if self.steps > 0 && busy < (1.0 - SLACK) * time {
             // Both sides' speeds are known, so go to where they would end together.
@@ -69,9 +77,9 @@ impl Balance {
         } else {
             STEPS.min(self.steps + 1)
         };
-        // A jump that proved too far is shortened until it has not.
+        // Skip the splits that were lately found to be slower, going back towards the present one.
         let is_promising =
-            |&steps: &usize| self.known[steps].1 <= 0.0 || self.known[steps].0 < time;
+            |&steps: &usize| self.known[steps].valid_for <= 0.0 || self.known[steps].took < time;
         let mut candidates = next..if next < self.steps { self.steps } else { next + 1 };
         if let Some(next) = candidates.find(is_promising) {
             (self.steps, self.fresh) = (next, true);

@@ -11,6 +11,7 @@ use crate::pack::schema::CLUSTER;
 use crate::store::{Source, Store};
 use crate::workers::Workers;
 
+/// Sets how many neurons of each bank the device holds, and loads them. It waits for the storage.
 pub(super) fn place<R: Source>(
     link: &mut Link,
     (store, banks): (&mut Store<R>, &mut [Bank]),

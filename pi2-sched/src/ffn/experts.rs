@@ -15,8 +15,8 @@ use crate::id::LayerId;
 use crate::pack::schema::CLUSTER;
 use crate::store::{Source, Store, TableId};
 
-/// What a token counts for in the cache, beside the one after it: half, after 64 tokens.
-const FADING: f32 = 0.9892;
+/// A prompt's token counts for this share of the next one, so that its weight halves in 64 tokens.
+const DECAY: f32 = 0.9892;
 
 /// The neurons in each task of a bank, when a pass has `experts` in use. Where it can, it gives
 /// every task a lane of its own, so that none waits behind an expert that is still being read.
@@ -31,7 +31,7 @@ pub(crate) fn count_uses<R: Source>(job: &Job, store: &mut Store<R>, tokens: Ran
         let needs = tokens.clone().map(|token| f32::from(job.routing.get(expert, token).is_some()));
         let uses = needs
             .skip_while(|&need| need == 0.0)
-            .reduce(|uses, need| (FADING * uses).max(1e-3) + need);
+            .reduce(|uses, need| (DECAY * uses).max(1e-3) + need);
         let Some((uses, (tables, _))) = uses.and_then(|it| Some(it).zip(job.whole(expert))) else {
             continue;
         };
@@ -70,6 +70,7 @@ pub(crate) struct Lookahead {
     call: Option<(Duration, Stats)>,
 }
 
+/// The places in a token's order of experts that are told apart. Later ones count as the last.
 const RANKS: usize = 16;
 
 impl Lookahead {

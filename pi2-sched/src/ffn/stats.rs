@@ -1,3 +1,5 @@
+//! What an engine counts.
+
 use core::time::Duration;
 
 /// What an engine has done since it was made, or since

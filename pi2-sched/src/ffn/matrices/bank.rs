@@ -15,7 +15,8 @@ use crate::store::{Residency, Strided, Table, TableId};
 /// and small units spread what is missing over its layers.
 const EXPERT_UNIT: usize = 8 << 20;
 const DENSE_UNIT: usize = 1 << 20;
-const MAX_BANKS: usize = 1 << 20;
+/// The most FFNs and experts in a model that runs in place.
+const MAX_FFNS: usize = 1 << 20;
 
 /// A dense FFN or one expert, as matrices that each have a table.
 pub(crate) struct MatrixBank {
@@ -142,8 +143,8 @@ pub(crate) fn describe(
 fn check(ffn: &Ffn, before: Option<&Ffn>, (size, banks): (u64, usize)) -> Result<(), &'static str> {
     let require = |holds: bool, fault| if holds { Ok(()) } else { Err(fault) };
     require((1..=3).contains(&ffn.count), "no tensor, or more than three")?;
-    require(ffn.experts > 0 && banks <= MAX_BANKS, "no expert, or more than a million in all")?;
-    require((ffn.layer.0 as usize) < MAX_BANKS, "a layer above a million")?;
+    require(ffn.experts > 0 && banks <= MAX_FFNS, "no expert, or more than a million in all")?;
+    require((ffn.layer.0 as usize) < MAX_FFNS, "a layer above a million")?;
     require(ffn.usage.is_none_or(|it| (0.0..=1.0).contains(&it)), "a usage outside 0 to 1")?;
     for tensor in ffn.tensors() {
         let is_sized = (1..=MAX_SIZE).contains(&tensor.rows)
@@ -161,8 +162,8 @@ fn check(ffn: &Ffn, before: Option<&Ffn>, (size, banks): (u64, usize)) -> Result
     let first = ffn.tensors().next().ok_or("no tensor")?;
     if let Some((activation, down)) = ffn.activation.zip(ffn.tensors().last()) {
         require(ffn.tensors().all(|it| it.format.is_some()), "an opaque tensor")?;
-        let mut inward = ffn.tensors().take(ffn.count - 1);
-        let fits = inward.all(|it| (it.rows, it.width()) == (down.width(), down.rows));
+        let mut gate_and_up = ffn.tensors().take(ffn.count - 1);
+        let fits = gate_and_up.all(|it| (it.rows, it.width()) == (down.width(), down.rows));
         require(fits, "a gate or an up that is not the shape of down, transposed")?;
         let needs_gate = matches!(activation, Activation::DRelu | Activation::ClampedSwiglu { .. });
         require(ffn.count == 3 || !needs_gate, "no gate, which its activation needs")?;

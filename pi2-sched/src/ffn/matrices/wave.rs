@@ -69,7 +69,7 @@ struct Member {
     /// Its part of the wave's routes.
     routes: Range<usize>,
     /// The units of its gate and up that are still to be computed.
-    inward: usize,
+    gate_up_left: usize,
     activated: bool,
 }
 
@@ -194,9 +194,9 @@ impl Wave {
             if !routes.is_empty() {
                 self.routes[routes.clone()].iter_mut().zip(routed).for_each(|(to, it)| *to = it);
                 let bank = &job.matrices[expert];
-                let inward = bank.units() - bank.matrices.last().map_or(0, Paged::units);
+                let gate_up_left = bank.units() - bank.matrices.last().map_or(0, Paged::units);
                 taken = routes.end;
-                self.members.extend([Member { expert, routes, inward, activated: false }]);
+                self.members.extend([Member { expert, routes, gate_up_left, activated: false }]);
             }
             expert += 1;
         }
@@ -320,14 +320,14 @@ impl Wave {
         })?;
         for (unit, _) in units.iter().filter(|_| job.product.is_none()) {
             let member = &mut self.members[unit.member];
-            member.inward -= usize::from(!member.is_down(job, unit.matrix));
+            member.gate_up_left -= usize::from(!member.is_down(job, unit.matrix));
         }
         Ok(())
     }
 
     /// Makes the input of down, for the members whose gate and up have just been completed.
     pub fn activate(&mut self, job: &Job) -> Result<(), Error> {
-        let is_due = |it: &Member| job.product.is_none() && it.inward == 0 && !it.activated;
+        let is_due = |it: &Member| job.product.is_none() && it.gate_up_left == 0 && !it.activated;
         let (due, sizes) = (self.members.iter().filter(|it| is_due(it)), &self.sizes);
         let count = due.clone().map(|it| 4 * it.routes.len() * it.bank(job).neurons()).sum();
         let (values, mut hidden) = (&*self.values, Cutter::new(&mut self.hidden));

@@ -1,3 +1,5 @@
+//! One FFN on its way into a pack: its weights in f32, and then as bundles.
+
 use pi2_kernels::{BundleFormat, Error::Weight};
 
 use super::{Predictor, permute};

@@ -18,6 +18,9 @@ const LARGEST_UNDECIDED: usize = 32 << 20;
 /// A larger expert is cut into several records, so that a small budget can hold one.
 const LARGEST_RECORD: usize = 16 << 20;
 
+const OUT_OF_ORDER: Error =
+    Error::Invalid("add layers in order from zero, and give the experts of a layer one width");
+
 /// Writes banks to a pack one at a time, so that a model larger than RAM can be packed.
 #[derive(Debug)]
 pub struct Builder<W: Write + Seek> {
@@ -52,7 +55,7 @@ impl<W: Write + Seek> Builder<W> {
     pub fn add_bank(&mut self, layer: LayerId, bank: &Bank) -> Result<BankId, Error> {
         let (id, info) = (BankId(self.banks), BankInfo { layer, ..bank.info() });
         let width = info.format.row().width();
-        schema::follows(self.last, (layer, width)).map_err(Error::Invalid)?;
+        schema::follows(self.last, (layer, width)).map_err(|_| OUT_OF_ORDER)?;
         if self.banks == MAX_BANKS {
             return Err(Error::Invalid("a pack holds at most 65,536 banks"));
         }
@@ -69,6 +72,7 @@ impl<W: Write + Seek> Builder<W> {
         Ok(id)
     }
 
+    /// Writes the bank that was held back, if there is one.
     fn decide(&mut self, is_expert: bool) -> Result<(), Error> {
         let undecided = self.undecided.take();
         undecided.map_or(Ok(()), |(id, layer, bank)| self.write((id, layer, &bank), is_expert))
