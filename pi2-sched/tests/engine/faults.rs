@@ -12,13 +12,68 @@ use pi2_sched::*;
 
 use crate::model::*;
 
-/// Runs `count` seeded schedules on each shape, and returns how many calls succeeded in spite of a
-/// fault and how many failed.
-fn schedules(count: u64) -> (u32, u32) {
-    let (mut survived, mut failed, pool) = (0, 0, Pool::new(2));
+/// The layer and the tokens of each call in a schedule.
+pub const CALLS: [(usize, usize); 4] = [(0, 1), (1, 3), (0, 20), (1, 1)];
+
+/// How many calls succeeded in spite of a fault, and how many failed.
+#[derive(Debug, Default)]
+pub struct Tally {
+    survived: u32,
+    failed: u32,
+}
+
+impl Tally {
+    pub fn both_exceed(&self, least: u32) -> bool {
+        self.survived > least && self.failed > least
+    }
+
+    /// Runs `batches` with `faults` and some that last, and then again once the storage has recovered.
+    pub fn run(
+        &mut self,
+        mut engine: Engine<Flash, Ticks>,
+        (batches, expected): (&[Batch], &[Vec<f32>]),
+        mut faults: Faults,
+        (seed, random): (u64, &mut Random),
+        pool: &Pool,
+    ) {
+        engine.pack_mut().reader_mut().set_timeout(Duration::from_millis(500));
+        [faults.permanent_error, faults.lost, faults.delayed] =
+            [(); 3].map(|()| [0.0, 0.0, 0.02][random.below(3)]);
+        faults.delay = Duration::from_millis(random.below(1000) as u64);
+        engine.pack().reader().storage().set_reorder(true);
+        engine.pack().reader().storage().set_faults(faults);
+        let workers: &dyn Workers = if seed.is_multiple_of(4) { pool } else { &Inline };
+        let injected = |engine: &Engine<Flash, Ticks>| engine.pack().reader().storage().injected();
+
+        for (batch, expected) in batches.iter().zip(expected) {
+            let before = injected(&engine);
+            if random.below(3) == 0 {
+                let guess = [batch, &batches[random.below(batches.len())]][random.below(2)];
+                engine.prefetch(guess.call(), workers).unwrap();
+            }
+            match batch.run(&mut engine, batch.call(), workers) {
+                Ok(out) => {
+                    assert!(out == *expected, "seed {seed}");
+                    self.survived += u32::from(injected(&engine) > before);
+                }
+                Err(Error::Io(_)) => self.failed += 1,
+                Err(error) => panic!("seed {seed}: {error}"),
+            }
+            assert_eq!(engine.slots_in_use(), 0, "seed {seed}");
+        }
+        engine.pack().reader().storage().recover();
+        for (batch, expected) in batches.iter().zip(expected) {
+            let out = batch.run(&mut engine, batch.call(), workers);
+            assert!(out.as_ref() == Ok(expected), "seed {seed} {:?}", out.err());
+        }
+    }
+}
+
+/// Runs `count` seeded schedules on each shape.
+fn schedules(count: u64) -> Tally {
+    let (mut tally, pool) = (Tally::default(), Pool::new(2));
     for model in EVERY_SHAPE.map(Model::new) {
-        let batches =
-            [(0, 1), (1, 3), (0, 20), (1, 1)].map(|(layer, tokens)| model.batch(layer, tokens, 8));
+        let batches = CALLS.map(|(layer, tokens)| model.batch(layer, tokens, 8));
         let mut healthy = model.engine(Config::default());
         let expected =
             batches.each_ref().map(|batch| batch.run(&mut healthy, batch.call(), &Inline).unwrap());
@@ -30,52 +85,25 @@ fn schedules(count: u64) -> (u32, u32) {
                 .hot_share(0.3)
                 .buffer_bytes(random.below(2) << 20)
                 .two_phase(random.below(2) == 1);
-            let mut engine = Engine::load(model.pack(seed), &config).unwrap();
-            engine.pack_mut().reader_mut().set_timeout(Duration::from_millis(500));
-            let mut faults = Faults::transient([0.002, 0.02, 0.12][random.below(3)]);
-            [faults.permanent_error, faults.lost, faults.delayed] =
-                [(); 3].map(|()| [0.0, 0.0, 0.02][random.below(3)]);
-            faults.delay = Duration::from_millis(random.below(1000) as u64);
-            engine.pack().reader().storage().set_reorder(true);
-            engine.pack().reader().storage().set_faults(faults);
-            let workers: &dyn Workers = if seed % 4 == 0 { &pool } else { &Inline };
-
-            for (batch, expected) in batches.iter().zip(&expected) {
-                let before = engine.pack().reader().storage().injected();
-                if random.below(3) == 0 {
-                    engine.prefetch(batch.call(), workers).unwrap();
-                }
-                match batch.run(&mut engine, batch.call(), workers) {
-                    Ok(out) => {
-                        assert_eq!(&out, expected, "seed {seed}");
-                        survived += u32::from(engine.pack().reader().storage().injected() > before);
-                    }
-                    Err(Error::Io(_)) => failed += 1,
-                    Err(error) => panic!("seed {seed}: {error}"),
-                }
-                assert_eq!(engine.slots_in_use(), 0, "seed {seed}");
-            }
-            engine.pack().reader().storage().recover();
-            for (batch, expected) in batches.iter().zip(&expected) {
-                let out = batch.run(&mut engine, batch.call(), workers);
-                assert_eq!(out.as_ref(), Ok(expected), "seed {seed} {:?}", model.shape);
-            }
+            let engine = Engine::load(model.pack(seed), &config).unwrap();
+            let faults = Faults::transient([0.002, 0.02, 0.12][random.below(3)]);
+            tally.run(engine, (&batches, &expected), faults, (seed, &mut random), &pool);
         }
     }
-    (survived, failed)
+    tally
 }
 
 #[test]
 fn seeded_fault_schedules() {
-    let (survived, failed) = schedules(25);
-    assert!(survived > 20 && failed > 20, "{survived} {failed}");
+    let tally = schedules(25);
+    assert!(tally.both_exceed(20), "{tally:?}");
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn ten_thousand_seeded_fault_schedules() {
-    let (survived, failed) = schedules(1000);
-    assert!(survived > 2000 && failed > 2000, "{survived} {failed}");
+    let tally = schedules(1000);
+    assert!(tally.both_exceed(2000), "{tally:?}");
 }
 
 #[test]

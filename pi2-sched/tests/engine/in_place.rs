@@ -1,13 +1,12 @@
 //! Weights that are run where they lie.
 
-use std::time::Duration;
-
 use pi2_sched::io::{self, Backend, Chain, Faults, Reader, Region};
 use pi2_sched::kernels::{Activation, Encoding, RowFormat};
 use pi2_sched::plan::Profile;
 use pi2_sched::*;
 
-use crate::model::{Batch, Flash, Random, Ticks, error};
+use crate::faults::{CALLS, Tally};
+use crate::model::{Batch, Random, error};
 use crate::stacks::*;
 
 #[test]
@@ -169,65 +168,37 @@ fn single_products_give_each_routes_output_and_read_once() {
     }
 }
 
-fn schedules(count: u64) -> (u32, u32) {
-    let (mut survived, mut failed, pool) = (0, 0, Pool::new(2));
+fn schedules(count: u64) -> Tally {
+    let (mut tally, pool) = (Tally::default(), Pool::new(2));
     for model in SMALL_SHAPES.map(Stacks::new) {
-        let batches =
-            [(0, 1), (1, 3), (0, 20), (1, 1)].map(|(layer, tokens)| model.batch(layer, tokens, 8));
+        let batches = CALLS.map(|(layer, tokens)| model.batch(layer, tokens, 8));
         let mut healthy = model.engine(Config::default(), 0);
         let expected =
             batches.each_ref().map(|it| it.run(&mut healthy, it.call(), &Inline).unwrap());
         for seed in 0..count {
             let mut random = Random(seed);
             let config = Config::default().cache_share([0.0, 0.1, 0.6][random.below(3)]);
-            let mut engine = model.engine(config.buffer_bytes(random.below(2) << 20), seed);
-            engine.pack_mut().reader_mut().set_timeout(Duration::from_millis(500));
+            let engine = model.engine(config.buffer_bytes(random.below(2) << 20), seed);
             let mut faults = Faults::transient([0.002, 0.02, 0.2][random.below(3)]);
             // Only a checksum could show these.
             (faults.flipped_bit, faults.misdirected) = (0.0, 0.0);
-            [faults.permanent_error, faults.lost, faults.delayed] =
-                [(); 3].map(|()| [0.0, 0.0, 0.02][random.below(3)]);
-            faults.delay = Duration::from_millis(random.below(1000) as u64);
-            let flash = |engine: &Engine<Flash, Ticks>| engine.pack().reader().storage().injected();
-            engine.pack().reader().storage().set_reorder(true);
-            engine.pack().reader().storage().set_faults(faults);
-            let workers: &dyn Workers = if seed % 4 == 0 { &pool } else { &Inline };
-            for (batch, expected) in batches.iter().zip(&expected) {
-                let before = flash(&engine);
-                if random.below(3) == 0 {
-                    engine.prefetch(batches[random.below(4)].call(), workers).unwrap();
-                }
-                match batch.run(&mut engine, batch.call(), workers) {
-                    Ok(out) => {
-                        assert!(out == *expected, "seed {seed}");
-                        survived += u32::from(flash(&engine) > before);
-                    }
-                    Err(Error::Io(_)) => failed += 1,
-                    Err(error) => panic!("seed {seed}: {error}"),
-                }
-                assert_eq!(engine.slots_in_use(), 0, "seed {seed}");
-            }
-            engine.pack().reader().storage().recover();
-            for (batch, expected) in batches.iter().zip(&expected) {
-                let out = batch.run(&mut engine, batch.call(), workers);
-                assert!(out.as_ref() == Ok(expected), "seed {seed} {:?}", out.err());
-            }
+            tally.run(engine, (&batches, &expected), faults, (seed, &mut random), &pool);
         }
     }
-    (survived, failed)
+    tally
 }
 
 #[test]
 fn seeded_fault_schedules() {
-    let (survived, failed) = schedules(40);
-    assert!(survived > 20 && failed > 20, "{survived} {failed}");
+    let tally = schedules(40);
+    assert!(tally.both_exceed(20), "{tally:?}");
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn ten_thousand_seeded_fault_schedules() {
-    let (survived, failed) = schedules(2500);
-    assert!(survived > 2000 && failed > 2000, "{survived} {failed}");
+    let tally = schedules(2500);
+    assert!(tally.both_exceed(2000), "{tally:?}");
 }
 
 #[test]
