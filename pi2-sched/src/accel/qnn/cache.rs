@@ -74,10 +74,12 @@ impl Cache {
     }
 }
 
-/// Whether [`Cache::entry`] gave `file` its name. One that was left half written has another extension.
+/// Whether [`Cache::entry`] gave `file` its name. One that was left half written ends in numbers.
 fn is_context(file: &DirEntry) -> bool {
     let is_ours = |name: &str| {
-        let (shape, key) = name.split_once('.')?.0.split_once('-')?;
+        let is_partial = |it: &str| it.chars().all(|c| c.is_ascii_digit() || c == '-');
+        let (stem, _) = name.split_once('.').filter(|it| it.1 == "bin" || is_partial(it.1))?;
+        let (shape, key) = stem.split_once('-')?;
         let (batch, neurons) = shape.split_once('x')?;
         let numbers =
             (batch.parse::<usize>(), neurons.parse::<usize>(), u64::from_str_radix(key, 16));
@@ -134,8 +136,11 @@ mod tests {
         let mut earlier = Cache::new(root.path(), u64::MAX, "v1", 57);
         let old = [1, 2, 3].map(|it| save(&mut earlier, it, 1000 * it as u64));
         assert!(old[0].read().is_some());
-        let foreign =
-            [earlier.folder.join("notes.bin"), root.path().join("1x1-0123456789abcdef.bin")];
+        let foreign = [
+            earlier.folder.join("notes.bin"),
+            old[1].path.with_extension("bin.mine"),
+            root.path().join("1x1-0123456789abcdef.bin"),
+        ];
         foreign.iter().for_each(|path| fs::write(path, [0; 1000]).unwrap());
 
         let mut cache = Cache::new(root.path(), 300, "v2", 57);
