@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::sync::Once;
 
 use anyhow::Result;
-use pi2_sched::Stats;
 use pi2_sched::accelerator::{Accelerator, Sharing};
+use pi2_sched::{CacheControl, Stats};
 
 use super::{Report, note, npu};
 use crate::model::{Model, Options};
@@ -71,6 +71,11 @@ impl Loaded {
             note("accelerators leave FFNs of mixed encodings to the CPU; convert with --quant");
         }
         self.0.attach(accelerator, sharing)
+    }
+
+    /// A handle that resizes its cache from any thread, while the command runs.
+    pub fn cache_control(&mut self) -> CacheControl {
+        self.0.engine().cache_control()
     }
 }
 
