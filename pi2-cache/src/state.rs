@@ -177,8 +177,15 @@ impl<'m> State<'m> {
         if !Frequent::admits(heat, 0) {
             return None;
         }
-        let idle = self.idle(self.frequent.sample(key, self.capacity()));
-        let heats = idle.map(|victim| (self.frequent.heat(victim.0), victim));
+        let sample = self.frequent.sample(key, self.capacity());
+        // Most newcomers are too cold for every slot. Finding that out first takes no branch on a
+        // slot's status, so the loads from RAM overlap.
+        let owners = sample.clone().map(|slot| self.owners[slot as usize].load(Relaxed));
+        let owners = owners.filter(|&owner| owner < self.shape.keys());
+        if !Frequent::admits(heat, owners.map(|owner| self.frequent.heat(owner)).min()?) {
+            return None;
+        }
+        let heats = self.idle(sample).map(|victim| (self.frequent.heat(victim.0), victim));
         let (coldest, victim) = heats.min_by_key(|&(heat, _)| heat)?;
         Frequent::admits(heat, coldest).then_some(victim)
     }

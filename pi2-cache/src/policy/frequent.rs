@@ -116,7 +116,7 @@ impl<'m> Frequent<'m> {
     }
 
     /// The slots in which a miss on `key` seeks a victim.
-    pub(crate) fn sample(&self, key: u32, capacity: u32) -> impl Iterator<Item = u32> {
+    pub(crate) fn sample(&self, key: u32, capacity: u32) -> impl Iterator<Item = u32> + Clone {
         let (word, _) = self.field(key);
         sample(
             key ^ word.load(Relaxed) ^ self.hand.load(Relaxed).rotate_left(16),

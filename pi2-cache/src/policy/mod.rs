@@ -43,7 +43,7 @@ pub(crate) fn clamp_uses(uses: f32) -> f32 {
 
 /// `count` slots, or all if there are fewer. They are evenly spaced from a start that `hash` picks,
 /// as warming leaves the slots sorted by heat.
-fn sample(mut hash: u32, count: u32, capacity: u32) -> impl Iterator<Item = u32> {
+fn sample(mut hash: u32, count: u32, capacity: u32) -> impl Iterator<Item = u32> + Clone {
     for _ in 0..2 {
         hash = (hash ^ hash >> 15).wrapping_mul(0x9e37_79b1);
     }
