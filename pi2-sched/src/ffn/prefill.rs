@@ -66,7 +66,7 @@ impl Prefill {
         io: &mut Io<R>,
         out: &mut [f32],
     ) -> Result<Poll<()>, Error> {
-        let (capacity, _) = io.store.buffers();
+        let capacity = io.store.buffer_bytes();
         loop {
             let (expert, neuron) = (self.expert, self.neuron);
             let mut rest = job

@@ -130,6 +130,28 @@ impl<R: Source> Store<R> {
         })
     }
 
+    /// Hints at those of some small `units`, in ascending order, that are not in RAM. It stops when
+    /// half of the buffers are taken, and returns how many it hinted at.
+    ///
+    /// A gap that a request would read across gets a hint too, since the reader merges only reads
+    /// that touch.
+    pub(crate) fn hint_each(&mut self, id: TableId, units: impl Iterator<Item = usize>) -> usize {
+        self.check_source();
+        let Ok(entry) = self.cache.entry(id, &(0..0)) else { return 0 };
+        let (reader, hints) = (self.source.reader_mut(), &mut self.reads.hints);
+        let (granule, keep_free) = (reader.cost(0..1) as u64, reader.capacity() / 2);
+        let mut last_end = None;
+        let start = |&unit: &usize| {
+            let range = entry.table.stored(unit..unit + 1, 0);
+            let gap = (last_end.replace(range.end))
+                .filter(|end| range.start - end <= self.merge_gap)
+                .map(|end| end.next_multiple_of(granule)..range.start - range.start % granule);
+            let mut ranges = gap.filter(|gap| !gap.is_empty()).into_iter().chain([range]);
+            ranges.all(|range| hints.start(reader, (id, range), keep_free).is_some())
+        };
+        units.filter(|&unit| !entry.contains(unit)).take_while(start).count()
+    }
+
     /// Gives up every hint that no request has taken over.
     pub fn drop_hints(&mut self) {
         self.check_source();

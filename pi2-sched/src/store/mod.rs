@@ -375,12 +375,9 @@ impl<R: Source> Store<R> {
         self.cache.heat[entry.heat.start + unit / entry.table.block]
     }
 
-    /// The size of the read buffers, and how much of them is free. Mapped tables set no limit.
-    pub(crate) fn buffers(&self) -> (usize, usize) {
-        match self.mapped {
-            Some(_) => (usize::MAX, usize::MAX),
-            None => (self.source.reader().capacity(), self.source.reader().available()),
-        }
+    /// The size of the read buffers. Mapped tables set no limit.
+    pub(crate) fn buffer_bytes(&self) -> usize {
+        self.mapped.map_or(self.source.reader().capacity(), |_| usize::MAX)
     }
 
     pub(crate) fn now(&self) -> Duration {

@@ -33,9 +33,12 @@ fn drawn_tokens(model: &Model, plan: &Plan) -> Stats {
         let shares = model.profile(batch.layer).into_iter().zip(0..);
         let drawn = shares.filter(|(share, _)| (random.below(1000) as f32) < 1000.0 * share);
         let neurons: Vec<u32> = drawn.map(|it| it.1).collect();
-        batch
-            .run(&mut engine, batch.call().select(Selection::Given(&[&neurons])), &Inline)
-            .unwrap();
+        let selection = [&neurons[..]];
+        let call = batch.call().select(Selection::Given(&selection));
+        if plan.lookahead {
+            engine.prefetch(call, &Inline).unwrap();
+        }
+        batch.run(&mut engine, call, &Inline).unwrap();
     }
     engine.stats()
 }
@@ -89,6 +92,38 @@ fn a_wider_gap_trades_reads_for_bytes_as_forecast() {
         stats
     });
     assert!(wide.reads < narrow.reads && wide.flash_bytes > narrow.flash_bytes);
+}
+
+#[test]
+fn prefetched_neurons_are_merged_across_the_gap_too() {
+    let model = Model::new(SPARSE);
+    let reads = |gap, lookahead| {
+        let config = Config::default().cache_bytes(0).two_phase(false).merge_gap(gap);
+        let mut limits = Limits::new(config.buffers(8 << 20));
+        limits.lookahead = Some(lookahead);
+        drawn_tokens(&model, &plan(&model, &phone(DeviceModel::EMMC), limits).unwrap())
+    };
+    let [narrow, wide, on_demand] = [reads(0, true), reads(16 << 10, true), reads(16 << 10, false)];
+    assert!(wide.prefetch_hits > wide.misses / 2, "{wide:?}");
+    assert!(wide.reads < narrow.reads * 2 / 3, "{wide:?} {narrow:?}");
+    assert!(wide.reads < on_demand.reads * 3 / 2, "{wide:?} {on_demand:?}");
+}
+
+#[test]
+fn a_device_that_overlaps_nothing_takes_the_time_of_its_reads_and_of_their_bytes() {
+    let model = Model::new(SPARSE);
+    let flash = DeviceModel::new(Duration::ZERO, Duration::from_millis(1), 5_000_000, 32);
+    let mut limits = Limits::new(Config::default().cache_bytes(0).two_phase(false).merge_gap(0));
+    limits.lookahead = Some(false);
+    for overlap in [0.0, 1.0] {
+        let mut device = phone(flash);
+        device.flash_overlap = overlap;
+        let forecast = plan(&model, &device, limits).unwrap().forecast;
+        let (reads, bytes) = (forecast.reads * 1e-3, forecast.flash_bytes / 5e6);
+        let expected = if overlap == 0.0 { reads + bytes } else { reads.max(bytes) };
+        let ratio = forecast.time().as_secs_f64() / expected;
+        assert!((0.97..1.03).contains(&ratio), "{overlap}: {ratio}");
+    }
 }
 
 #[test]

@@ -112,23 +112,14 @@ impl Selector {
                 .unwrap_or(self.cluster_count)
     }
 
-    /// Hints at the single neurons that the first tokens of `job` would miss, for at most half of
-    /// the buffers.
+    /// Hints at the single neurons that the first tokens of `job` would miss.
     pub fn prefetch<R: Source>(&mut self, job: &Job, io: &mut Io<R>) -> Result<(), Error> {
         let started = io.store.now();
         self.pick(job, 0..job.tokens.min(PASS_TOKENS), |bank| worth_guessing(io.store, bank))?;
         io.record(Stage::Predict, started);
         for (bank, run) in job.banks.iter().zip(&*self.experts).filter(|it| !it.0.info.is_whole()) {
-            for neuron in self.picks[run.clone()].iter().map(|pick| pick.neuron()) {
-                if io.store.contains(bank.table, neuron) {
-                    continue;
-                }
-                let (capacity, free) = io.store.buffers();
-                if free <= capacity / 2 || !io.store.hint(bank.table, neuron..neuron + 1) {
-                    return Ok(());
-                }
-                io.stats.prefetched += 1;
-            }
+            let neurons = self.picks[run.clone()].iter().map(|pick| pick.neuron());
+            io.stats.prefetched += io.store.hint_each(bank.table, neurons) as u64;
         }
         Ok(())
     }
