@@ -27,6 +27,9 @@ pub struct Device {
     pub core_macs: f64,
     /// The storage.
     pub flash: DeviceModel,
+    /// How far the storage overlaps the fixed cost of a read with its bytes: 1 if a read takes the
+    /// longer of the two, as in [`DeviceModel`], and 0 if it takes their sum.
+    pub flash_overlap: f64,
     /// What each read takes from a core.
     pub cpu_per_read: Duration,
     /// An accelerator's speed in decoding, as a multiple of the CPU's. Zero means none.
@@ -46,6 +49,7 @@ impl Device {
             sparse_efficiency: 0.7,
             core_macs: 60e9,
             flash,
+            flash_overlap: 1.0,
             cpu_per_read: Duration::from_micros(10),
             accelerator_speed: 0.0,
         }
@@ -61,6 +65,13 @@ impl Device {
         threads.clamp(1, self.big_cores) as f64 + little as f64 * self.little_speed
     }
 
+    /// The seconds for which `reads` of `bytes` in all occupy the storage.
+    pub(super) fn busy(&self, reads: f64, bytes: f64) -> f64 {
+        let fixed = reads * self.flash.per_request.as_secs_f64();
+        let moving = bytes / self.flash.bandwidth as f64;
+        fixed + moving - self.flash_overlap * fixed.min(moving)
+    }
+
     pub(super) fn check(&self) -> Result<(), Error> {
         let rates = [self.core_rate, self.memory_rate, self.core_macs, self.sparse_efficiency];
         if self.big_cores == 0 {
@@ -69,6 +80,8 @@ impl Device {
             Err(Error::Invalid("a device's rates must be above zero"))
         } else if self.flash.bandwidth == 0 || self.flash.queue_depth == 0 {
             Err(Error::Invalid("a device's flash needs a bandwidth and a queue"))
+        } else if !(0.0..=1.0).contains(&self.flash_overlap) {
+            Err(Error::Invalid("a flash's overlap must lie from 0 to 1"))
         } else if !(0.0..=1.0).contains(&self.little_speed) {
             Err(Error::Invalid("a little core's speed must lie from 0 to 1"))
         } else if !(0.0..=1e3).contains(&self.accelerator_speed) {

@@ -109,7 +109,7 @@ impl Forecast {
         }
         let (flash, latency) = (device.flash, device.flash.latency.as_secs_f64());
         let depth = plan.queue_depth().min(flash.queue_depth) as f64;
-        let channel = (reads * flash.per_request.as_secs_f64()).max(bytes / flash.bandwidth as f64);
+        let channel = device.busy(reads, bytes);
         let reading = channel.max((channel + reads * latency) / depth) + round_trips * latency;
 
         // Reading begins once a layer's neurons are guessed, and overlaps whatever follows.

@@ -15,6 +15,8 @@ use crate::workers::{Cores, Pool, Workers};
 
 const TURN: Duration = Duration::from_millis(70);
 const SMALL_READ: u64 = 4 << 10;
+/// About where a read's bytes take as long as its fixed cost.
+const MIDDLE_READ: u64 = 32 << 10;
 const LARGE_READ: u64 = 256 << 10;
 
 impl Device {
@@ -74,16 +76,19 @@ fn measure<S: Storage, C: Clock>(
             pace(TURN, bench.product(bench.kernels, &big, 4)?)?,
             reads(reader, (SMALL_READ, 1), &mut numbers)?,
             reads(reader, (SMALL_READ, 2 * queue_depth), &mut numbers)?,
+            reads(reader, (MIDDLE_READ, queue_depth), &mut numbers)?,
             reads(reader, (LARGE_READ, 16), &mut numbers)?,
         ])
     })?;
-    let [all_cores, one_core, scattered, batch, alone, queued, large] = from_fn(|it| times[it]);
+    let [all_cores, one_core, scattered, batch, alone, queued, middle, large] =
+        from_fn(|it| times[it]);
     // A stall can move a difference either way.
     costs.sort_unstable();
 
     let big_cores = cores.big() as f64;
     let [latency, per_request] = [(alone - queued).max(0.0), queued].map(Duration::from_secs_f64);
     let bandwidth = LARGE_READ.min(reader.size()) as f64 / large;
+    let moving = MIDDLE_READ.min(reader.size()) as f64 / bandwidth;
     Ok(Device {
         big_cores: cores.big(),
         little_cores: cores.little(),
@@ -93,6 +98,7 @@ fn measure<S: Storage, C: Clock>(
         sparse_efficiency: all_cores / scattered,
         core_macs: 4.0 * bench.weights_in_a_byte() / batch / big_cores,
         flash: DeviceModel::new(latency, per_request, bandwidth as u64, queue_depth),
+        flash_overlap: ((queued + moving - middle) / queued.min(moving)).clamp(0.0, 1.0),
         cpu_per_read: costs[costs.len() / 2],
         accelerator_speed: 0.0,
     })

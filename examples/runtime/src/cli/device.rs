@@ -37,6 +37,7 @@ pub(super) struct Profile {
     flash_reads_s: f64,
     flash_latency_us: f64,
     flash_queue_depth: usize,
+    flash_overlap: Option<f64>,
     cpu_per_read_us: Option<f64>,
     accelerator_speed: Option<f64>,
 }
@@ -56,6 +57,7 @@ impl From<&Device> for Profile {
             flash_reads_s: flash.per_request.as_secs_f64().max(1e-9).recip().round(),
             flash_latency_us: flash.latency.as_secs_f64() * 1e6,
             flash_queue_depth: flash.queue_depth,
+            flash_overlap: Some(device.flash_overlap),
             cpu_per_read_us: Some(device.cpu_per_read.as_secs_f64() * 1e6),
             accelerator_speed: Some(device.accelerator_speed),
         }
@@ -80,6 +82,7 @@ impl Profile {
         it.core_rate = self.core_gb_s.map_or(it.core_rate, |rate| rate * 1e9);
         it.core_macs = self.core_gmac_s.map_or(it.core_macs, |rate| rate * 1e9);
         it.sparse_efficiency = self.sparse_efficiency.unwrap_or(it.sparse_efficiency);
+        it.flash_overlap = self.flash_overlap.unwrap_or(it.flash_overlap);
         it.accelerator_speed = self.accelerator_speed.unwrap_or(it.accelerator_speed);
         if let Some(time) = self.cpu_per_read_us {
             it.cpu_per_read = seconds(time / 1e6, "cpu_per_read_us")?;
