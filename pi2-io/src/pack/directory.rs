@@ -1,7 +1,8 @@
 //! Finding entries without holding the whole directory.
 
 use super::format::{ENTRY, Entry, Header, PAGE, PAGE_ENTRIES, is_sealed};
-use super::stream::{copy, resume, retry, stream};
+use super::retry::{resume, retry};
+use crate::reader::stream::{copy, stream};
 use crate::{Clock, Error, Part, Reader, Storage};
 
 /// With this many evenly spaced keys at hand, a search of 1,344 entries reads one page.

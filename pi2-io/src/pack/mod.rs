@@ -5,7 +5,7 @@ mod format;
 #[cfg(feature = "std")]
 mod output;
 mod records;
-mod stream;
+mod retry;
 mod verify;
 #[cfg(feature = "std")]
 mod writer;
@@ -17,11 +17,11 @@ pub(crate) use format::VERSION;
 use format::{Checksummer, Content, HEADER, Header};
 pub use format::{Entry, Section, Tag};
 pub use records::Records;
-pub(crate) use stream::copy;
-use stream::{retry, stream, within};
+use retry::retry;
 #[cfg(feature = "std")]
 pub use writer::{PackWriter, RecordsWriter, SectionWriter};
 
+use crate::reader::stream::{copy, stream, within};
 use crate::{Clock, Error, Reader, Storage};
 
 /// An open pack, and the [`Reader`] that reads it.

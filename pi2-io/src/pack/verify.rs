@@ -1,8 +1,9 @@
 //! Checking a whole pack.
 
 use super::format::{CHECKSUM, Checksummer, Content};
-use super::stream::{resume, retry, stream};
+use super::retry::{resume, retry};
 use super::{Directory, Entry, Pack, Records, read_header};
+use crate::reader::stream::stream;
 use crate::{Clock, Error, Part, Storage};
 
 impl<S: Storage, C: Clock> Pack<S, C> {

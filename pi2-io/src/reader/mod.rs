@@ -4,6 +4,7 @@ mod guard;
 mod pump;
 mod queue;
 mod space;
+pub(crate) mod stream;
 
 use core::{fmt, ops::Range, time::Duration};
 
@@ -211,15 +212,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// [`Error::Busy`] while a reservation is held or quarantined, or as `new`. The reader then
     /// keeps the memory that it had.
     pub fn set_buffers(&mut self, buffers: Region, bookkeeping: Region) -> Result<(), Error> {
-        self.drain(Duration::MAX);
-        if !self.is_empty() {
-            return Err(Error::Busy);
-        }
-        self.queue = match self.lent {
-            Some(_) if buffers.is_empty() => Queue::empty(self.limits.alignment),
-            _ => Queue::new(buffers, bookkeeping, self.limits.alignment)?,
-        };
-        Ok(())
+        self.replace_queue(buffers.len(), |alignment| Queue::new(buffers, bookkeeping, alignment))
     }
 
     /// Like [`set_buffers`](Self::set_buffers), mapping a capacity of at least `bytes`.
@@ -229,13 +222,22 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// As `set_buffers` and [`with_capacity`](Self::with_capacity).
     #[cfg(feature = "std")]
     pub fn set_capacity(&mut self, bytes: usize) -> Result<(), Error> {
+        self.replace_queue(bytes, |alignment| Queue::map(bytes, alignment))
+    }
+
+    /// Takes the queue of `bytes` that `make` gives for the storage's alignment.
+    fn replace_queue(
+        &mut self,
+        bytes: usize,
+        make: impl FnOnce(usize) -> Result<Queue, Error>,
+    ) -> Result<(), Error> {
         self.drain(Duration::MAX);
         if !self.is_empty() {
             return Err(Error::Busy);
         }
         self.queue = match self.lent {
             Some(_) if bytes == 0 => Queue::empty(self.limits.alignment),
-            _ => Queue::map(bytes, self.limits.alignment)?,
+            _ => make(self.limits.alignment)?,
         };
         Ok(())
     }
@@ -508,7 +510,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// As [`wait`](Self::wait), and [`Error::Busy`] if other reservations leave no room.
     pub fn read_into(&mut self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
         offset.checked_add(out.len() as u64).ok_or(Error::OutOfRange { offset })?;
-        crate::pack::copy(self, offset, out)
+        stream::copy(self, offset, out)
     }
 
     /// Gives the read up: queued work is cancelled and `id` goes stale. Its space is free as soon

@@ -7,8 +7,6 @@ use crate::{Clock, Error, Priority, ReadId, Reader, Storage};
 /// Pieces in flight: enough to keep a device busy while one is consumed.
 const WINDOW: usize = 8;
 const MAX_PIECE: usize = 1 << 20;
-/// How often bytes that fail their checksum are read, since the fault may be the transfer's.
-const ATTEMPTS: usize = 3;
 
 /// Releases its reads however the stream ends.
 struct Window<'a, S: Storage, C: Clock> {
@@ -23,7 +21,7 @@ impl<S: Storage, C: Clock> Drop for Window<'_, S, C> {
 }
 
 /// Hands `range` to `consume` in order, piece by piece, with each piece's offset.
-pub(super) fn stream<S: Storage, C: Clock, E: From<Error>>(
+pub(crate) fn stream<S: Storage, C: Clock, E: From<Error>>(
     reader: &mut Reader<S, C>,
     range: Range<u64>,
     mut consume: impl FnMut(u64, &[u8]) -> Result<(), E>,
@@ -69,7 +67,7 @@ pub(super) fn stream<S: Storage, C: Clock, E: From<Error>>(
 }
 
 /// The `range` of `all` that a storage lends.
-pub(super) fn within(all: &[u8], range: Range<u64>) -> Result<&[u8], Error> {
+pub(crate) fn within(all: &[u8], range: Range<u64>) -> Result<&[u8], Error> {
     let [start, end] = [range.start, range.end].map(|at| usize::try_from(at).unwrap_or(usize::MAX));
     let bytes = if range.is_empty() { Some(&[][..]) } else { all.get(start..end) };
     bytes.ok_or(Error::OutOfRange { offset: range.start })
@@ -85,29 +83,4 @@ pub(crate) fn copy<S: Storage, C: Clock>(
         out[(at - offset) as usize..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     })
-}
-
-/// Repeats `read` while it finds the wrong bytes, a few times.
-pub(super) fn retry<T>(mut read: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-    for _ in 1..ATTEMPTS {
-        match read() {
-            Err(Error::Checksum(_) | Error::NotAPack) => {}
-            result => return result,
-        }
-    }
-    read()
-}
-
-/// Runs `scan` from `*next` until it succeeds. It advances `*next` past whatever it has verified,
-/// so each item gets its own attempts, and a glitch does not restart a long scan.
-pub(super) fn resume(mut scan: impl FnMut(&mut usize) -> Result<(), Error>) -> Result<(), Error> {
-    let (mut next, mut failures) = (0, 0);
-    loop {
-        let before = next;
-        let result = scan(&mut next);
-        failures = if next == before { failures + 1 } else { 1 };
-        if !matches!(result, Err(Error::Checksum(_))) || failures == ATTEMPTS {
-            return result;
-        }
-    }
 }
