@@ -139,13 +139,13 @@ impl<R: Source> Store<R> {
         self.check_source();
         let Ok(entry) = self.cache.entry(id, &(0..0)) else { return 0 };
         let (reader, hints) = (self.source.reader_mut(), &mut self.reads.hints);
-        let (granule, keep_free) = (reader.cost(0..1) as u64, reader.capacity() / 2);
+        let (block, keep_free) = (reader.limits().alignment as u64, reader.capacity() / 2);
         let mut last_end = None;
         let start = |&unit: &usize| {
             let range = entry.table.stored(unit..unit + 1, 0);
             let gap = (last_end.replace(range.end))
                 .filter(|end| range.start - end <= self.merge_gap)
-                .map(|end| end.next_multiple_of(granule)..range.start - range.start % granule);
+                .map(|end| end.next_multiple_of(block)..range.start - range.start % block);
             let mut ranges = gap.filter(|gap| !gap.is_empty()).into_iter().chain([range]);
             ranges.all(|range| hints.start(reader, (id, range), keep_free).is_some())
         };

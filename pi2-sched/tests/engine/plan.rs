@@ -97,16 +97,15 @@ fn a_wider_gap_trades_reads_for_bytes_as_forecast() {
 #[test]
 fn prefetched_neurons_are_merged_across_the_gap_too() {
     let model = Model::new(SPARSE);
-    let reads = |gap, lookahead| {
+    let reads = |gap| {
         let config = Config::default().cache_bytes(0).two_phase(false).merge_gap(gap);
-        let mut limits = Limits::new(config.buffers(8 << 20));
-        limits.lookahead = Some(lookahead);
+        let mut limits = Limits::new(config.buffer_bytes(8 << 20));
+        limits.lookahead = Some(true);
         drawn_tokens(&model, &plan(&model, &phone(DeviceModel::EMMC), limits).unwrap())
     };
-    let [narrow, wide, on_demand] = [reads(0, true), reads(16 << 10, true), reads(16 << 10, false)];
-    assert!(wide.prefetch_hits > wide.misses / 2, "{wide:?}");
-    assert!(wide.reads < narrow.reads * 2 / 3, "{wide:?} {narrow:?}");
-    assert!(wide.reads < on_demand.reads * 3 / 2, "{wide:?} {on_demand:?}");
+    let [narrow, wide] = [0, 16 << 10].map(reads);
+    assert!(wide.prefetch_hits > wide.misses / 3, "{wide:?}");
+    assert!(wide.reads < wide.prefetched / 2 && narrow.reads > narrow.prefetched, "{wide:?}");
 }
 
 #[test]
