@@ -73,14 +73,6 @@ impl Model {
         (serde_json::from_str::<Value>(&out).unwrap()["logits_hash"].take(), notes)
     }
 
-    /// The error of a run that has too little memory to convert, after the mebibytes that it asks for.
-    fn refusal(&self, args: &[&str]) -> (u64, String) {
-        let args = [&["run", self.path(), PROMPT], args].concat();
-        let error = self.pi2.error(&args, "must be converted first");
-        let figure = error.split_once("with --memory ").and_then(|it| it.1.split_once('M'));
-        (figure.unwrap().0.parse().unwrap(), error)
-    }
-
     /// The files below `folder` in the cache, but for locks.
     fn kept(&self, folder: &str) -> Vec<PathBuf> {
         let files = self.pi2.home.join(folder).read_dir().into_iter().flatten();
@@ -306,24 +298,22 @@ fn a_conversion_keeps_within_the_budget_when_that_changes_no_weight() {
     let (right, notes) = roomy.run(&options);
     assert!(notes.contains("KL divergence"), "{notes}");
 
-    let (budget, _) = short.refusal(&[&options[..], &["--memory=1M"]].concat());
-    let (hash, notes) = short.run(&[&options[..], &[&format!("--memory={budget}M")]].concat());
-    assert!(hash == right && !notes.contains("KL divergence"), "{notes}");
+    let output = short.pi2.output(&["run", short.path(), "hi", options[0], "--memory=1M"], "");
+    let notes = String::from_utf8(output.stderr).unwrap();
+    assert!(notes.contains("for this and later") && !notes.contains("KL divergence"), "{notes}");
     assert_eq!(short.run(&options), (right, String::new()));
 }
 
 #[test]
-fn a_conversion_that_would_pass_the_budget_is_refused_with_the_budget_that_works() {
-    let [model, roomy] = [(); 2].map(|()| Model::wide(4096));
-    let (budget, error) = model.refusal(&["--memory=80M"]);
-    assert!(error.contains("--no-calibration") && model.kept("packs").is_empty(), "{error}");
+fn a_conversion_that_must_pass_the_budget_says_by_how_much_and_gives_the_same_pack() {
+    let [short, roomy] = [(); 2].map(|()| Model::wide(4096));
+    let (_, notes) = short.pi2.ok(&["run", short.path(), "hi", "-n", "1", "--memory=80M"], "");
+    let figure = notes.split_once("takes up to ").and_then(|it| it.1.split_once(" MiB"));
+    let most = figure.expect(&notes).0.parse::<u64>().unwrap() << 20;
 
-    let limit = format!("--memory={budget}M");
-    let peak = model.pi2.peak_memory(&["run", model.path(), "hi", "-n", "1", &limit]);
-    assert!(((budget << 20) / 3..budget << 20).contains(&peak), "{} of {budget} MiB", Size(peak));
-    // The pack is the one that any budget gives, and running it takes less.
-    assert_eq!(model.run(&["--memory=80M"]), (roomy.run(&[]).0, String::new()));
-    assert!(fs::read(model.pack()).unwrap() == fs::read(roomy.pack()).unwrap());
+    let peak = roomy.pi2.peak_memory(&["run", roomy.path(), "hi", "-n", "1"]);
+    assert!((most / 3..most).contains(&peak), "{} of {}", Size(peak), Size(most));
+    assert!(fs::read(short.pack()).unwrap() == fs::read(roomy.pack()).unwrap());
 }
 
 #[test]

@@ -91,32 +91,27 @@ impl Args {
         }
 
         let mut conversion = Conversion::new(source, recipe.clone())?;
-        self.keep_within_budget(&mut conversion)?;
+        self.economize(&mut conversion)?;
         note(format!("converting {} for this and later runs", model.display()));
         let name = name_of(conversion.id());
         convert::write(conversion, &folder.join(&name)).map(|()| name)
     }
 
     /// Gives up the report if it must, but nothing that would change a weight: later runs use the
-    /// same pack, whatever their budgets.
-    fn keep_within_budget(&self, conversion: &mut Conversion) -> Result<()> {
+    /// same pack, whatever their budgets. So only the device's own memory is a hard limit.
+    fn economize(&self, conversion: &mut Conversion) -> Result<()> {
         let (left, available) = (Size(self.within), memory::ceiling().map(Size));
         if conversion.memory() > available.map_or(left, |available| available.min(left)) {
             conversion.drop_report();
         }
         conversion.check_memory(available)?;
-        if conversion.memory() <= left {
-            return Ok(());
+        if conversion.memory() > left {
+            let all = (conversion.memory().0 + self.held + JITTER).div_ceil(1 << 20);
+            note(format!(
+                "[converting takes up to {all} MiB, which is over the budget but available]"
+            ));
         }
-        let least = (conversion.memory().0 + self.held + JITTER).div_ceil(1 << 20);
-        let other = match conversion.memory_without_calibration() <= left {
-            true => "give --no-calibration for a less exact pack",
-            false => "make a pack with `pi2 convert`",
-        };
-        bail!(
-            "the model must be converted first, which takes more memory than the budget; run once with \
-             --memory {least}M, after which less will do, or {other}"
-        )
+        Ok(())
     }
 }
 
