@@ -326,3 +326,18 @@ fn leases_point_straight_at_a_storage_that_lends() {
         }
     }
 }
+
+#[test]
+fn a_request_takes_the_room_of_background_warming() {
+    let image = noise(100_000);
+    let tables = [
+        Table::ranges(4, &[strided(0, 10), strided(50_000, 10)], Residency::Recent).unwrap(),
+        Table::ranges(4, &[strided(20_000, 10)], Residency::Streamed).unwrap(),
+    ];
+    // The reader holds four reads, as many as warming starts.
+    let buffers = 4 * flash(image.clone(), 1 << 16, 0).cost(0..1);
+    let mut store = Store::with_budget(flash(image.clone(), buffers, 0), &tables, 1 << 20).unwrap();
+    store.start_warming().unwrap();
+    store.tick();
+    assert_eq!(get(&mut store, 1, &[0]).unwrap().get(0), Some(&image[20_000..][..10]));
+}

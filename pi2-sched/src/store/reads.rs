@@ -101,12 +101,17 @@ impl Reads {
     pub fn start<S: Storage, C: Clock>(&mut self, reader: &mut Reader<S, C>, index: usize) {
         let mut granted = self.fetches[index].reserve(reader);
         if !granted && self.reading == 1 {
-            // No other request will free anything, so only hints can be in the way.
+            // No other request will free anything, so only hints and warming can be in the way.
             self.drop_hints(reader);
             self.fetches[index].release_buffers(reader, |_| true);
             self.pump(reader);
             let it = &mut self.fetches[index];
             granted = it.reserve(reader);
+            if !granted && !reader.is_busy() {
+                // Background warming takes no buffers, but the reader holds only so many reads.
+                self.direct.sweep(reader, |_, read| read.owner == Owner::Warming);
+                granted = it.reserve(reader);
+            }
             if !granted {
                 let buffered = it.all.iter().filter(|fetch| !fetch.direct);
                 let needed = buffered.map(|fetch| reader.cost(fetch.range.clone()) as u64).sum();
