@@ -6,6 +6,8 @@ use std::collections::HashMap;
 
 use arbitrary::Arbitrary;
 use pi2_cache::{Lookup, Pinned, Segment, Shape, Ticket};
+// For its allocator.
+use pi2_fuzz as _;
 
 #[derive(Arbitrary, Debug)]
 enum Operation {

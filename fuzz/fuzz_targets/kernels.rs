@@ -2,11 +2,19 @@
 
 #![no_main]
 
-use arbitrary::Arbitrary;
-use pi2_sched::kernels::*;
+use std::sync::LazyLock;
 
-/// The most weights in a case, counted once for each token.
-const MOST_WEIGHTS: usize = 1 << 17;
+use arbitrary::Arbitrary;
+// For its allocator.
+use pi2_fuzz as _;
+use pi2_sched::kernels::*;
+use twox_hash::XxHash3_64;
+
+/// The most weights in a case, counted once for each token. One case in 32 may be large.
+const MOST_WEIGHTS: [usize; 2] = [1 << 12, 1 << 17];
+
+/// The preferred one first.
+static SETS: LazyLock<Vec<Kernels>> = LazyLock::new(|| Kernels::available().collect());
 
 #[derive(Arbitrary, Debug)]
 struct Case<'a> {
@@ -79,8 +87,10 @@ impl Operands {
         let bundle = BundleFormat::new(format, activation[usize::from(case.activation % 8)]);
         let bundle = bundle.with_gate(gate)?.with_down(down)?;
         let (rows, tokens) = (usize::from(1 + case.rows % 70), usize::from(1 + case.tokens % 40));
-        // Any two sizes can be large. With all three, one case takes seconds under the sanitizer.
-        let tokens = tokens.min(MOST_WEIGHTS / (rows * format.width())).max(1);
+        // A hash decides, or the mutations of a large case would all be large.
+        let most = MOST_WEIGHTS[usize::from(XxHash3_64::oneshot(case.bytes).is_multiple_of(32))];
+        let rows = rows.min(most / format.width());
+        let tokens = tokens.min(most / (rows * format.width()));
         let (width, bundle) = (format.width(), bundle.gated(case.gated));
         let mut bytes = case.bytes.iter().chain(&[0x80]).cycle();
         let mut next = || *bytes.next().unwrap();
@@ -177,7 +187,7 @@ impl Operands {
 libfuzzer_sys::fuzz_target!(|case: Case| {
     let mut operands = Operands::new(&case).unwrap();
     let expected = operands.run(Kernels::PORTABLE).unwrap();
-    for kernels in Kernels::available().filter(|&kernels| kernels != Kernels::PORTABLE) {
+    for &kernels in SETS.iter().filter(|&&kernels| kernels != Kernels::PORTABLE) {
         let results = operands.run(kernels).unwrap();
         for ((name, got, tolerance), (_, want, _)) in results.iter().zip(&expected) {
             for (got, want) in got.iter().zip(want) {
@@ -190,5 +200,5 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     let floats = case.bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
     operands.x.iter_mut().zip(floats.clone()).for_each(|(to, from)| *to = from);
     operands.factors.iter_mut().zip(floats).for_each(|(to, from)| *to = from);
-    operands.run(Kernels::detect()).unwrap();
+    operands.run(SETS[0]).unwrap();
 });

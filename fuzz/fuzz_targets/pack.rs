@@ -6,14 +6,16 @@
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use pi2_fuzz::Edit;
-use pi2_fuzz::model::{EXPERTS, Model, Shape, Ticks};
+use pi2_fuzz::model::{Batch, EXPERTS, Model, Shape, Ticks};
+use pi2_fuzz::{CONFIG, Edit};
 use pi2_sched::io::{Pack, Reader, Region, SliceStorage, Storage, bookkeeping_bytes};
-use pi2_sched::{Config, Engine, Error, Inline};
+use pi2_sched::{Engine, Error, Inline};
 
 static MODEL: LazyLock<Model> =
     LazyLock::new(|| Model::new(Shape { width: 64, neurons: 40, block: 128, ..EXPERTS }));
 static PLACES: LazyLock<Vec<Range<usize>>> = LazyLock::new(|| pi2_fuzz::places(&MODEL.image));
+static BATCHES: LazyLock<[Batch; 2]> =
+    LazyLock::new(|| [0, 1].map(|layer| MODEL.batch(layer, 3, 1)));
 static RIGHT: LazyLock<Vec<Vec<f32>>> = LazyLock::new(|| run(MODEL.image.clone(), 1.0).unwrap());
 
 /// Takes both paths.
@@ -23,11 +25,11 @@ fn run(image: Arc<[u8]>, cache: f64) -> Result<Vec<Vec<f32>>, Error> {
     let mut pack =
         Pack::open(Reader::new(storage, Ticks::default(), Region::map(4096)?, bookkeeping)?)?;
     let _ = pack.verify();
-    let config = Config::default().max_batch(16).memory(32 << 20).cache_share(cache);
+    let config = CONFIG.max_batch(16).memory(32 << 20).cache_share(cache);
     let mut engine = Engine::load(pack, &config)?;
     let calls =
         [(0, pi2_sched::Path::Decode), (1, pi2_sched::Path::Prefill)].map(|(layer, path)| {
-            let batch = MODEL.batch(layer, 3, 1);
+            let batch = &BATCHES[layer];
             let out = batch.run(&mut engine, batch.call().path(path), &Inline);
             assert_eq!(engine.slots_in_use(), 0);
             out

@@ -7,9 +7,10 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
+use pi2_fuzz::CONFIG;
 use pi2_fuzz::model::{Batch, DENSE, EXPERTS, Model, SPARSE, Shape, UNGATED, WHOLE};
 use pi2_sched::io::Faults;
-use pi2_sched::{Config, Engine, Error, Inline};
+use pi2_sched::{Engine, Error, Inline};
 
 #[derive(Arbitrary, Debug)]
 struct Case {
@@ -40,7 +41,7 @@ type Workload = (Model, Vec<(Batch, Vec<f32>)>);
 static WORKLOADS: LazyLock<[Workload; 5]> = LazyLock::new(|| {
     [DENSE, SPARSE, UNGATED, EXPERTS, WHOLE].map(|shape| {
         let model = Model::new(Shape { neurons: 70, ..shape });
-        let mut engine = model.engine(Config::default());
+        let mut engine = model.engine(*CONFIG);
         let batches = [(0, 1), (1, 1), (1, 3), (0, 17)].map(|(layer, tokens)| {
             let batch = model.batch(layer, tokens, 8);
             let out = batch.run(&mut engine, batch.call(), &Inline).unwrap();
@@ -53,7 +54,7 @@ static WORKLOADS: LazyLock<[Workload; 5]> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|case: Case| {
     let (model, batches) = &WORKLOADS[usize::from(case.model % 5)];
     let batch = |index: u8| &batches[usize::from(index % 4)];
-    let config = Config::default()
+    let config = CONFIG
         .max_batch(17)
         .cache_share(f64::from(case.cache) / 255.0)
         .hot_share(f32::from(case.hot) / 255.0)
@@ -106,4 +107,8 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     let (batch, right) = batch(case.seed as u8);
     assert_eq!(batch.run(&mut engine, batch.call(), &Inline).as_ref(), Ok(right));
     assert_eq!(engine.slots_in_use(), 0);
+    // Dropping does not wait for reads that timed out, so they must come at the first poll.
+    engine.pack().reader().storage().set_reorder(false);
+    drop(engine);
+    pi2_fuzz::memory::assert_all_unmapped();
 });

@@ -3,14 +3,14 @@
 
 #![no_main]
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::task::Poll;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use pi2_fuzz::model::{Flash, Random, Ticks};
-use pi2_fuzz::noticeable_faults;
-use pi2_sched::io::{Priority, Reader, Region, Simulated, SliceStorage, bookkeeping_bytes};
+use pi2_fuzz::device::{self, Flash, noticeable_faults};
+use pi2_fuzz::model::{Random, Ticks};
+use pi2_sched::io::{Priority, Reader};
 use pi2_sched::store::{Lease, Request, Residency, Store, Strided, Table, TableId};
 use pi2_sched::{Error, Inline};
 
@@ -48,7 +48,7 @@ enum Step {
     Tick,
 }
 
-static IMAGE: LazyLock<Arc<[u8]>> = LazyLock::new(|| {
+static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut random = Random(1);
     (0..1 << 17).map(|_| random.below(256) as u8).collect()
 });
@@ -86,12 +86,7 @@ fn check(lease: &Lease, (parts, units): &Wanted) {
 }
 
 fn open(case: &Case) -> Store<Reader<Flash, Ticks>> {
-    let clock = Ticks::default();
-    let flash = Simulated::new(SliceStorage::new(IMAGE.clone()), clock.clone(), case.seed.into());
-    flash.set_reorder(true);
-    let [buffers, bookkeeping] =
-        [BUFFERS, bookkeeping_bytes(BUFFERS, 1)].map(|bytes| Region::map(bytes).unwrap());
-    let mut reader = Reader::new(flash, clock, buffers, bookkeeping).unwrap();
+    let mut reader = device::reader(&IMAGE, case.seed, BUFFERS);
     reader.set_timeout(Duration::from_millis(20));
     let tables = case.tables.each_ref().map(Description::table);
     Store::with_budget(reader, &tables, 2 * u64::from(case.budget)).unwrap()
@@ -155,6 +150,7 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     requests.clear();
     // Reads that were under way may still fail.
     while store.source().is_busy() {
+        store.idle();
         store.pump();
     }
     for table in [false, true] {
@@ -168,4 +164,8 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     }
     store.pump();
     assert_eq!(store.slots_in_use(), 0);
+    // Dropping does not wait for reads that timed out, so they must come at the first poll.
+    store.source().storage().set_reorder(false);
+    drop(store);
+    pi2_fuzz::memory::assert_all_unmapped();
 });

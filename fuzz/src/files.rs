@@ -1,5 +1,7 @@
 //! For the targets that need files.
 
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -19,8 +21,11 @@ pub fn fixture(name: &str) -> PathBuf {
 pub fn write(name: &str, contents: &[u8]) -> PathBuf {
     static ROOT: LazyLock<PathBuf> = LazyLock::new(|| tempfile::tempdir().unwrap().keep());
     let path = ROOT.join(name);
-    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-    std::fs::write(&path, contents).unwrap();
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    // Truncating it first would free its pages.
+    let mut file = File::options().write(true).create(true).truncate(false).open(&path).unwrap();
+    file.write_all(contents).unwrap();
+    file.set_len(contents.len() as u64).unwrap();
     path
 }
 
@@ -37,10 +42,11 @@ pub fn read_tensors(checkpoint: &Checkpoint) {
 
 /// Runs a pack or a GGUF file for a few tokens, and returns whether that worked.
 pub fn run(path: &Path) -> bool {
+    static OPTIONS: LazyLock<Options> = LazyLock::new(|| Options { threads: 1, ..Options::new(8) });
     let Ok(file) = ModelFile::open(path, Backend::Buffered) else { return false };
     // The budget counts the fuzzer's own memory too.
     let memory = pi2_runtime::memory::Resident::measure().map(|it| Size(it.peak + (64 << 20)));
-    let Ok(mut model) = Model::load(file, Options { threads: 1, memory, ..Options::new(8) }) else {
+    let Ok(mut model) = Model::load(file, Options { memory, ..*OPTIONS }) else {
         return false;
     };
     let _ = model.encode(&[1, 2, 3], None);

@@ -1,32 +1,21 @@
 //! What the fuzz targets share.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
-use pi2_sched::io::Faults;
+use pi2_sched::Config;
 use twox_hash::XxHash3_64;
 
-#[cfg(feature = "runtime")]
+pub mod device;
 pub mod files;
+pub mod memory;
 /// The scheduler's own test models.
 #[path = "../../pi2-sched/tests/engine/model.rs"]
 pub mod model;
 
-/// The faults that a reader notices without checksums, each with its chance.
-pub fn noticeable_faults(chances: [f32; 6], delay: Duration) -> Faults {
-    let mut faults = Faults::NONE;
-    [
-        faults.error,
-        faults.permanent_error,
-        faults.short_read,
-        faults.untouched,
-        faults.delayed,
-        faults.lost,
-    ] = chances;
-    faults.delay = delay;
-    faults
-}
+/// The default. Detecting the kernels for each input would be slow in a virtual machine.
+pub static CONFIG: LazyLock<Config> = LazyLock::new(Config::default);
 
 /// Overwrites a little of a file.
 #[derive(Arbitrary, Debug)]

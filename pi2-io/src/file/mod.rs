@@ -191,6 +191,10 @@ fn start(path: &Path, backend: Backend, size: u64) -> Result<Driver, Refusal> {
             let (file, geometry) = direct()?;
             Box::new(pool::Pool::new(file, geometry, pool::Mode::Direct).map_err(Refusal::system)?)
         }
+        // Our fuzzers open a file for each input, and starting threads would take most of their time.
+        Backend::Buffered if cfg!(pi2_fuzz) => {
+            Box::new(crate::SliceStorage::new(std::fs::read(path).map_err(Refusal::system)?))
+        }
         Backend::Buffered => {
             let file = os::open_buffered(path).map_err(Refusal::system)?;
             let geometry = Geometry { size, alignment: BLOCK };
