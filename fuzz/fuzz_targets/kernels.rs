@@ -42,6 +42,9 @@ struct Operands {
     x: Vec<f32>,
 }
 
+/// An operation's name, result and tolerance.
+type Outcome = (&'static str, Vec<f32>, f32);
+
 /// Any bytes, with zeros in place of each block or float that has a weight beyond `peak`.
 fn gguf_row(format: RowFormat, peak: f32, next: impl FnMut() -> u8) -> Result<Vec<u8>, Error> {
     let (encoding, mut values) = (format.encoding(), vec![0.0; format.width()]);
@@ -129,8 +132,7 @@ impl Operands {
         Ok(Self { bundle, peak, weights, gguf, gguf_input, list, factors, x })
     }
 
-    /// Each operation's name, result and tolerance.
-    fn run(&self, kernels: Kernels) -> Result<Vec<(&'static str, Vec<f32>, f32)>, Error> {
+    fn run(&self, kernels: Kernels) -> Result<Vec<Outcome>, Error> {
         let Self { bundle, list, factors, .. } = self;
         let (bundle, format, width) = (*bundle, bundle.up(), bundle.width());
         let (rows, tokens) = (list.len(), self.x.len() / width);
