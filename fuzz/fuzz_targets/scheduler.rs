@@ -78,7 +78,11 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
             Step::Prefetch(index) => engine.prefetch(batch(index).0.call(), &Inline).unwrap(),
             Step::Cancel(index, polls, leak) => {
                 let (batch, mut out) = (&batch(index).0, batch(index).1.clone());
-                let mut run = engine.start(batch.call(), &mut out).unwrap();
+                let mut run = match engine.start(batch.call(), &mut out) {
+                    // After a resize, starting reads weights back.
+                    Err(Error::Io(_)) => continue,
+                    started => started.unwrap(),
+                };
                 (0..polls % 4).for_each(|_| _ = run.poll(&Inline));
                 if leak {
                     std::mem::forget(run);
