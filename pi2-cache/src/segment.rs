@@ -108,7 +108,8 @@ impl<'m> Segment<'m> {
         self.pin_or_offer(key, entry, || match state.recent() {
             None => state.frequent_victim(key, state.frequent.expected(key, uses)),
             Some(recent) => {
-                recent.victim(key, uses, state.idle(recent.sample(key, self.capacity())))
+                let sample = state.idle(recent.sample(key, self.capacity())).map(|(key, _)| key);
+                recent.victim((key, uses), sample, |key| state.idle_slot(key))
             }
         })
     }

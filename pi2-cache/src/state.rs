@@ -138,6 +138,7 @@ impl<'m> State<'m> {
     }
 
     /// The key that `slot` was last handed to, and that key's status now.
+    #[inline]
     pub(crate) fn last_owner(&self, slot: u32) -> Option<(u32, Status)> {
         let key = self.owners[slot as usize].load(Relaxed);
         Some((key, self.entry(key)?.status()))
@@ -165,6 +166,14 @@ impl<'m> State<'m> {
             let (key, status) = self.last_owner(slot)?;
             (status == Status::Ready { slot, pins: 0 }).then_some((key, slot))
         })
+    }
+
+    /// The slot of `key`, if that holds an unpinned value and is not retired.
+    pub(crate) fn idle_slot(&self, key: u32) -> Option<u32> {
+        match self.entry(key)?.status() {
+            Status::Ready { slot, pins: 0 } if slot < self.capacity() => Some(slot),
+            _ => None,
+        }
     }
 
     /// The policy's estimate of the share of steps that use `key`, which must be in range.

@@ -31,8 +31,12 @@ const SIMILARITY_WINDOW: u32 = 40;
 /// Similarities and their weights are in fixed point.
 const ONE: u32 = 1 << 24;
 
-/// The slots that a miss examines. The worst of so many is nearly the worst of all.
+/// The slots that a search for victims examines. The worst of so many is nearly the worst of all.
 const SAMPLES: u32 = 512;
+/// The victims that one search finds. It takes some 20 µs, and a batch often has several misses.
+const VICTIMS: usize = 12;
+/// In place of a victim, when a search found fewer.
+const NO_KEY: u32 = u32::MAX;
 
 /// The lags at which the latest touches were most alike, with weights that sum to [`ONE`].
 type Neighbours = [(u32, u32); NEIGHBOURS];
@@ -60,6 +64,11 @@ pub(crate) struct Clock {
     batch: AtomicU32,
     /// For each lag, the share of the latest touches whose key was also used that long before.
     similarity: [AtomicU32; LAGS],
+    /// The keys that the latest search found to be worth least, in that order. They are only
+    /// advice, so a race can give a worse victim and nothing else.
+    victims: [AtomicU32; VICTIMS],
+    /// Twice the batch of that search, plus one if it was for the next batch's keys.
+    searched: AtomicU32,
 }
 
 #[derive(Clone, Copy)]
@@ -69,7 +78,7 @@ pub(crate) struct Recent<'m> {
 }
 
 assert_unpadded!(History: [f32; 3], [u32; 4], u32);
-assert_unpadded!(Clock: [u32; 3], [u32; LAGS]);
+assert_unpadded!(Clock: [u32; 4], [u32; LAGS], [u32; VICTIMS]);
 
 impl Recent<'_> {
     pub(crate) fn touch(&self, key: u32, uses: f32) {
@@ -125,46 +134,31 @@ impl Recent<'_> {
         sample(key ^ self.clock.batch.load(Relaxed).rotate_left(16), SAMPLES, capacity)
     }
 
-    /// The one of `idle`, each a key and its slot, that is worth least, if `key` is worth more
-    /// after `expected_uses`.
+    /// The idle key that is worth least and its slot, if `key` is worth more after `expected_uses`.
+    /// `sample` has some idle keys, and `idle_slot` gives the slot of a key that still is.
     pub(crate) fn victim(
         &self,
-        key: u32,
-        expected_uses: f32,
-        idle: impl Iterator<Item = (u32, u32)>,
+        (key, expected_uses): (u32, f32),
+        sample: impl Iterator<Item = u32>,
+        idle_slot: impl Fn(u32) -> Option<u32>,
     ) -> Option<(u32, u32)> {
-        let (position, batch) = (self.clock.position.load(Relaxed), self.clock.batch.load(Relaxed));
-        let (neighbours, pass) = (self.neighbours(), 1.0 / self.keys.len() as f32);
-        // What will be known of a key before its next turn, and what its chance then is divided by.
-        let outlook = |key: u32, step: Step, more_uses: f32| {
-            let history = &self.keys[key as usize];
-            let (mut past, mut distance) = (history.past(), (key as f32 - position as f32) * pass);
-            if key <= position {
-                (past, distance) = (past.after(step, history.uses.get()), distance + 1.0);
-            }
-            if more_uses > 0.0 {
-                (past, distance) = (past.after(step, more_uses), distance + 1.0);
-            }
-            // A pass that stands for many tokens should leave no layer favoured.
-            (past, 1.0 + distance * step.per_use)
+        let (clock, outlook) = (self.clock, Outlook::new(*self));
+        let next_listed = || {
+            let mut keys = clock.victims.iter().map(|key| key.load(Relaxed));
+            keys.find_map(|key| Some((key, idle_slot(key).filter(|_| !outlook.is_needed(key))?)))
         };
-        let (past, delay) = outlook(key, self.step(expected_uses), expected_uses);
-        let mut least = (past.own_chance() + past.similar_chance(&neighbours)) / delay;
-        let (step, mut victim) = (self.step(0.0), None);
-        for (key, slot) in idle {
-            let (past, delay) = outlook(key, step, 0.0);
-            // The first term is much the cheaper, and rules out most keys.
-            let own = past.own_chance();
-            if own < least * delay {
-                let worth = (own + past.similar_chance(&neighbours)) / delay;
-                let needed =
-                    self.keys[key as usize].batch.load(Relaxed).wrapping_sub(batch / 2) <= 1;
-                if worth < least && !needed {
-                    (least, victim) = (worth, Some((key, slot)));
-                }
-            }
-        }
-        victim
+        // No key's worth changes before the next touch. By the time of a prefetch, though, the
+        // batch's own keys have become idle.
+        let occasion = 2 * outlook.batch + u32::from(expected_uses > 0.0);
+        let is_current = clock.searched.swap(occasion, Relaxed) == occasion;
+        let (victim, slot) = is_current.then(next_listed).flatten().or_else(|| {
+            let found = outlook.least_worth(sample);
+            clock.victims.iter().zip(found).for_each(|(to, (_, key))| to.store(key, Relaxed));
+            next_listed()
+        })?;
+        let newcomer = outlook.worth(outlook.at_turn(key, self.step(expected_uses), expected_uses));
+        let worth = outlook.worth(outlook.at_turn(victim, self.step(0.0), 0.0));
+        (worth < newcomer).then_some((victim, slot))
     }
 
     /// The current step, were it to give some key `uses`.
@@ -189,6 +183,72 @@ impl Recent<'_> {
     }
 }
 
+/// What keys are worth at this point of a step.
+struct Outlook<'m> {
+    recent: Recent<'m>,
+    position: u32,
+    batch: u32,
+    neighbours: Neighbours,
+    /// The part of a pass from one key to the next.
+    per_key: f32,
+}
+
+impl<'m> Outlook<'m> {
+    fn new(recent: Recent<'m>) -> Self {
+        Self {
+            recent,
+            position: recent.clock.position.load(Relaxed),
+            batch: recent.clock.batch.load(Relaxed) / 2,
+            neighbours: recent.neighbours(),
+            per_key: 1.0 / recent.keys.len() as f32,
+        }
+    }
+
+    /// Whether this batch or the next is to claim `key`.
+    fn is_needed(&self, key: u32) -> bool {
+        self.recent.keys[key as usize].batch.load(Relaxed).wrapping_sub(self.batch) <= 1
+    }
+
+    /// What will be known of a key before its next turn, and what its chance then is divided by.
+    #[inline]
+    fn at_turn(&self, key: u32, step: Step, more_uses: f32) -> (Past, f32) {
+        let history = &self.recent.keys[key as usize];
+        let mut past = history.past();
+        let mut distance = (key as f32 - self.position as f32) * self.per_key;
+        if key <= self.position {
+            (past, distance) = (past.after(step, history.uses.get()), distance + 1.0);
+        }
+        if more_uses > 0.0 {
+            (past, distance) = (past.after(step, more_uses), distance + 1.0);
+        }
+        // A pass that stands for many tokens should leave no layer favoured.
+        (past, 1.0 + distance * step.per_use)
+    }
+
+    fn worth(&self, (past, delay): (Past, f32)) -> f32 {
+        (past.own_chance() + past.similar_chance(&self.neighbours)) / delay
+    }
+
+    /// Those of `keys` that are worth least and not needed, in that order, each after its worth.
+    fn least_worth(&self, keys: impl Iterator<Item = u32>) -> [(f32, u32); VICTIMS] {
+        let (step, mut least) = (self.recent.step(0.0), [(f32::INFINITY, NO_KEY); VICTIMS]);
+        for key in keys {
+            let ((past, delay), bar) = (self.at_turn(key, step, 0.0), least[VICTIMS - 1].0);
+            // This term is much the cheaper, and rules out most keys.
+            if past.own_chance() >= bar * delay || self.is_needed(key) {
+                continue;
+            }
+            let worth = self.worth((past, delay));
+            if worth < bar {
+                let place = least.partition_point(|it| it.0 <= worth);
+                least.copy_within(place..VICTIMS - 1, place + 1);
+                least[place] = (worth, key);
+            }
+        }
+        least
+    }
+}
+
 impl Clock {
     pub(crate) fn new() -> Self {
         Self {
@@ -197,6 +257,8 @@ impl Clock {
             // Batch 0 is where every key starts.
             batch: AtomicU32::new(2),
             similarity: core::array::from_fn(|_| AtomicU32::new(0)),
+            victims: core::array::from_fn(|_| AtomicU32::new(NO_KEY)),
+            searched: AtomicU32::new(0),
         }
     }
 }
