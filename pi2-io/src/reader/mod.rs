@@ -362,7 +362,7 @@ impl<S: Storage, C: Clock> Reader<S, C> {
     /// As [`reserve`](Self::reserve), but the read lands in `memory`, such as a cache's slot. The
     /// range's first byte goes to its offset modulo [`cost(0..1)`](Self::cost).
     ///
-    /// `None` means that the reader has too many reservations, or that `memory` is shorter than the
+    /// `None` means that seven eighths of the reader's reservations are taken, or that `memory` is shorter than the
     /// range's cost or not aligned as the storage demands.
     ///
     /// # Safety
@@ -374,7 +374,9 @@ impl<S: Storage, C: Clock> Reader<S, C> {
         let address = memory.as_mut_ptr().expose_provenance();
         let suits = self.cost(range.clone()) <= memory.len().min(queue::MAX_CAPACITY)
             && address.is_multiple_of(self.limits.alignment);
-        (suits && self.queue.has_free_slot()).then(|| self.hold(range, address))
+        // Otherwise the buffers could be free, and yet no read could use them.
+        let most = self.queue.slots.len() - self.queue.slots.len().div_ceil(8);
+        (suits && self.queue.slots_in_use < most).then(|| self.hold(range, address))
     }
 
     /// Whether `id` has been released, and the device has let go of its memory.
