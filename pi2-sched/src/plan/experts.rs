@@ -15,8 +15,8 @@ pub(super) struct Step {
     pub touched: f64,
     pub missed: f64,
     pub reads: f64,
-    /// Checking what has landed, and waiting for the storage.
-    pub checking: f64,
+    /// Submitting reads and taking in what has landed, and waiting for the storage.
+    pub handling: f64,
     pub waiting: f64,
 }
 
@@ -45,12 +45,13 @@ impl Step {
         // about geometrically, as a new topic brings many at once, or less where most experts miss.
         let lead = if plan.lookahead { ATTENTION * dense } else { 0.0 };
         let cover = (lead + compute * (1.0 - missed / touched)) / layers;
-        let (read, mean) = (each / device.flash.bandwidth as f64, reads / layers);
+        let (read, mean) = (device.busy(1.0, each), reads / layers);
         let with_misses = (mean / (1.0 + mean)).max(mean.min(2.0) / 2.0);
         let reading = device.flash.latency.as_secs_f64() + read * mean / with_misses;
         let waiting = layers * with_misses * (reading - cover).max(0.0);
-        // Only a pack has checksums.
-        let checking = if profile.extents.banks > 0 { missed / device.core_rate } else { 0.0 };
-        Self { touched, missed, reads, checking, waiting }
+        // A pack's bytes are checked. Those of other files cost about as much, in pinning their pages
+        // and in fetching them from where the device left them.
+        let handling = reads * device.cpu_per_read.as_secs_f64() + missed / device.core_rate;
+        Self { touched, missed, reads, handling, waiting }
     }
 }

@@ -137,7 +137,7 @@ impl Forecast {
             tokens,
             dense: seconds(dense),
             predict: seconds(if lookahead { (1.0 + GUESSING) * predict } else { predict }),
-            ffn: seconds(ffn + streaming + experts.checking),
+            ffn: seconds(ffn + streaming + experts.handling),
             io_wait: seconds((reading - overlapped).max(0.0) + experts.waiting),
             hit_rate: 1.0 - missed / (traffic.touched * bundle + experts.touched).max(1.0),
             reads: reads + experts.reads,

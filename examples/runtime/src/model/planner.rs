@@ -46,8 +46,11 @@ impl Planner {
 
 /// What decoding a token reads outside the FFNs, with the context half full.
 fn dense_bytes(manifest: &Manifest, options: &Options) -> Result<u64> {
+    /// A layer's norms, routing and hand-overs between cores take about as long as reading this.
+    const OVERHEAD: usize = 1 << 20;
     let (spec, decoder) = (&manifest.spec, manifest.spec.stack(Stack::Decoder));
-    let mut bytes = KvCache::position_bytes(decoder.len(), spec.heads) * options.context / 2;
+    let mut bytes = KvCache::position_bytes(decoder.len(), spec.heads) * options.context / 2
+        + decoder.len() * OVERHEAD;
     for entry in &manifest.matrices {
         let read = match entry.role {
             Dense::Embedding => manifest.is_tied(),
