@@ -38,8 +38,13 @@ const VICTIMS: usize = 12;
 /// In place of a victim, when a search found fewer.
 const NO_KEY: u32 = u32::MAX;
 
-/// The lags at which the latest touches were most alike, with weights that sum to [`ONE`].
-type Neighbours = [(u32, u32); NEIGHBOURS];
+/// The lags at which the latest touches were most alike, laid out so that counting votes vectorises.
+struct Neighbours {
+    /// For each word of [`Past::used`], each lag's bit if it lies in that word.
+    masks: [[u32; NEIGHBOURS]; 4],
+    /// They sum to [`ONE`].
+    weights: [u32; NEIGHBOURS],
+}
 
 /// What is known about one key.
 pub(crate) struct History {
@@ -179,7 +184,10 @@ impl Recent<'_> {
             (!rank % LAGS as u32, power(similarity + 1e-3, 4))
         });
         let total: f32 = best.iter().map(|(_, weight)| weight).sum();
-        best.map(|(lag, weight)| (lag, (weight / total * ONE as f32) as u32))
+        Neighbours {
+            masks: [0, 32, 64, 96].map(|shift| best.map(|(lag, _)| (1u128 << lag >> shift) as u32)),
+            weights: best.map(|(_, weight)| (weight / total * ONE as f32) as u32),
+        }
     }
 }
 
@@ -317,9 +325,13 @@ impl Past {
     }
 
     fn similar_chance(&self, neighbours: &Neighbours) -> f32 {
-        let words = [0, 32, 64, 96].map(|shift| (self.used >> shift) as u32);
-        let used = |lag: u32| words[lag as usize / 32 % 4] >> (lag % 32) & 1;
-        let votes: u32 = neighbours.iter().map(|&(lag, weight)| weight * used(lag)).sum();
+        let mut used = [0; NEIGHBOURS];
+        for (masks, shift) in neighbours.masks.iter().zip([0, 32, 64, 96]) {
+            let word = (self.used >> shift) as u32;
+            used.iter_mut().zip(masks).for_each(|(used, mask)| *used |= word & mask);
+        }
+        let vote = |(&used, &weight): (&u32, &u32)| if used == 0 { 0 } else { weight };
+        let votes: u32 = used.iter().zip(&neighbours.weights).map(vote).sum();
         votes as f32 * (SIMILAR / ONE as f32)
     }
 }
