@@ -49,8 +49,8 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// its default is too small, naming the least that works, and [`Error::Io`] if a dense FFN cannot be read.
     #[cfg(feature = "std")]
     pub fn in_place(reader: Reader<S, C>, ffns: &[Ffn], config: &Config) -> Result<Self, Error> {
-        let footprint = Footprint::in_place(&reader, ffns, config)?;
-        Self::map_and_set_up(empty_pack(reader, ffns), footprint, |engine| engine.load_ffns(ffns))
+        let extents = extents_in_place(&reader, ffns, config)?;
+        Self::map_and_set_up(empty_pack(reader, ffns), extents, config, |it| it.load_ffns(ffns))
     }
 
     /// The same in `arena`, through the reader's own buffers, as [`new`](Self::new) is for a pack.

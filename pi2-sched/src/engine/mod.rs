@@ -21,8 +21,6 @@ use crate::ffn::event::Observer;
 use crate::ffn::extents::Extents;
 use crate::ffn::model::{Descriptions, Model};
 use crate::ffn::{Event, Path, Scratch, Stats};
-#[cfg(feature = "std")]
-use crate::host::Reservation;
 use crate::id::{BankId, LayerId};
 use crate::memory::Arena;
 use crate::pack::BankInfo;
@@ -56,9 +54,6 @@ pub struct Engine<
     /// The reader's counters when `stats` was last zero.
     counters: Counters,
     observer: Observer,
-    /// Keeps the memory that it mapped out of other engines' default budgets.
-    #[cfg(feature = "std")]
-    reservation: Option<Reservation>,
     /// It owns the memory that the fields above point into, so it comes last.
     store: Store<Pack<S, C>>,
 }
@@ -94,8 +89,8 @@ impl<S: Storage, C: Clock> Engine<S, C> {
     /// and otherwise as `new`.
     #[cfg(feature = "std")]
     pub fn load(mut pack: Pack<S, C>, config: &Config) -> Result<Self, Error> {
-        let footprint = Footprint::of(&mut pack, config)?;
-        Self::map_and_set_up(pack, footprint, Self::load_banks)
+        let extents = Extents::of(&mut pack, config)?;
+        Self::map_and_set_up(pack, extents, config, Self::load_banks)
     }
 
     /// Sets an engine up in `arena`, reading through the pack's own buffers. It loads the
@@ -117,22 +112,21 @@ impl<S: Storage, C: Clock> Engine<S, C> {
         Self::set_up(pack, footprint, arena, Self::load_banks)
     }
 
-    /// Gives the reader the buffers that `footprint` asks for, and maps its arena.
+    /// Shares the budget out, gives the reader its buffers, and maps the arena.
     #[cfg(feature = "std")]
     fn map_and_set_up(
         mut pack: Pack<S, C>,
-        footprint: Footprint,
+        extents: Extents,
+        config: &Config,
         load: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<Self, Error> {
+        let _turn = config.memory.is_none().then(crate::host::turn_to_spend);
+        let footprint = Footprint::new(extents, config)?;
         footprint.require_budget()?;
         pack.reader_mut().set_capacity(footprint.buffer_bytes() as usize)?;
         let bytes =
             usize::try_from(footprint.arena_bytes()).map_err(|_| crate::error::TOO_LARGE)?;
-        let arena = Region::map(bytes)?;
-        let reservation = Reservation::new(footprint.total_bytes());
-        let mut engine = Self::set_up(pack, footprint, arena, load)?;
-        engine.reservation = Some(reservation);
-        Ok(engine)
+        Self::set_up(pack, footprint, Region::map(bytes)?, load)
     }
 
     fn set_up(
@@ -162,8 +156,6 @@ impl<S: Storage, C: Clock> Engine<S, C> {
             hinted_call: None,
             counters: Counters::default(),
             observer: Observer::Static(&drop),
-            #[cfg(feature = "std")]
-            reservation: None,
             store: Store::assemble(pack, store, arena),
         };
         load(&mut engine)?;

@@ -1,64 +1,51 @@
 //! What the process holds, what the system could give it, and the default budget that follows.
 
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 
 /// How many more bytes the process can take without swapping or passing a container's limit.
 ///
-/// Linux, Android and Windows say. On other Unix systems, Apple's included, it is an estimate: what the
-/// process leaves of half the RAM.
+/// Linux, Android and Windows say. Elsewhere it is an estimate: half the RAM, less what the process holds
+/// on Apple's systems.
 pub fn available_memory() -> Option<u64> {
     linux_available(&|path| read(path)).or_else(available_without_proc)
 }
 
 /// The budget of an engine that is given none: nine tenths of the [available](available_memory) memory,
-/// apart from what other engines of this process have yet to fill.
+/// apart from what this process's caches have yet to fill.
 pub fn default_budget() -> Option<u64> {
-    let available = available_memory()?;
     // No mapping can be larger, which matters on a 32-bit system.
-    Some(reserved().budget(available, resident_now).min(isize::MAX as u64))
+    Some(budget(available_memory()?, &lock(&RESERVATIONS)).min(isize::MAX as u64))
 }
 
-/// The memory that the process's engines have mapped. They fill it during their first calls, and
-/// until then the system counts it as available.
-struct Reserved {
-    bytes: u64,
-    /// What the process held before the first of them.
-    resident_before: u64,
+fn budget(available: u64, reservations: &[Weak<dyn Reservation>]) -> u64 {
+    let unfilled = reservations.iter().filter_map(Weak::upgrade).map(|it| it.unfilled());
+    let free = available.saturating_sub(unfilled.sum());
+    free - free / 10
 }
 
-impl Reserved {
-    fn budget(&self, available: u64, resident: impl FnOnce() -> u64) -> u64 {
-        let filled =
-            if self.bytes > 0 { resident().saturating_sub(self.resident_before) } else { 0 };
-        let free = available.saturating_sub(self.bytes.saturating_sub(filled));
-        free - free / 10
-    }
+/// Memory that gets its pages as it is used. Until then, the system counts them as available.
+pub(crate) trait Reservation: Send + Sync {
+    fn unfilled(&self) -> u64;
 }
 
-fn reserved() -> MutexGuard<'static, Reserved> {
-    static RESERVED: Mutex<Reserved> = Mutex::new(Reserved { bytes: 0, resident_before: 0 });
-    RESERVED.lock().unwrap_or_else(PoisonError::into_inner)
+static RESERVATIONS: Mutex<Vec<Weak<dyn Reservation>>> = Mutex::new(Vec::new());
+
+/// Keeps what `reservation` has yet to fill out of the [`default_budget`], until it is dropped.
+pub(crate) fn reserve(reservation: Weak<dyn Reservation>) {
+    let mut all = lock(&RESERVATIONS);
+    all.retain(|it| it.strong_count() > 0);
+    all.push(reservation);
 }
 
-/// Keeps an engine's bytes out of the [`default_budget`] of later ones, until it is dropped.
-pub(crate) struct Reservation(u64);
-
-impl Reservation {
-    pub fn new(bytes: u64) -> Self {
-        let mut reserved = reserved();
-        if reserved.bytes == 0 {
-            reserved.resident_before = resident_now();
-        }
-        reserved.bytes += bytes;
-        Self(bytes)
-    }
+/// Held from reading the [`default_budget`] until it is spent, or two threads would both spend it.
+pub(crate) fn turn_to_spend() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    lock(&TURN)
 }
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        reserved().bytes -= self.0;
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The process's resident set, in bytes.
@@ -76,10 +63,6 @@ impl Resident {
         let Some(status) = read("/proc/self/status") else { return resident_without_proc() };
         Some(Self { now: field(&status, "VmRSS:")? << 10, peak: field(&status, "VmHWM:")? << 10 })
     }
-}
-
-fn resident_now() -> u64 {
-    Resident::measure().map_or(0, |resident| resident.now)
 }
 
 /// One of Linux's files. On Windows the path would be an ordinary one, on the current drive.
@@ -127,7 +110,8 @@ fn group_available(read: &dyn Fn(&Path) -> Option<String>, line: &str) -> Option
 fn available_without_proc() -> Option<u64> {
     // SAFETY: `sysconf` has no preconditions.
     let pages = u64::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).ok()?;
-    Some((pages * pi2_io::Region::page_size() as u64 / 2).saturating_sub(resident_now()))
+    let half = pages * pi2_io::Region::page_size() as u64 / 2;
+    Some(half.saturating_sub(held_by_task().unwrap_or(0)))
 }
 
 /// The memory that is both free and can still be committed.
@@ -169,28 +153,26 @@ fn resident_without_proc() -> Option<Resident> {
     };
     let unit = if cfg!(target_vendor = "apple") { 1 } else { 1024 };
     let peak = u64::try_from(usage?.ru_maxrss).ok()? * unit;
-    #[cfg(target_os = "macos")]
-    let now = held_by_task().map_or(peak, |now| now.min(peak));
-    #[cfg(not(target_os = "macos"))]
-    let now = peak;
-    Some(Resident { now, peak })
+    Some(Resident { now: held_by_task().map_or(peak, |now| now.min(peak)), peak })
 }
 
-#[cfg(target_os = "macos")]
+#[cfg(target_vendor = "apple")]
 fn held_by_task() -> Option<u64> {
-    let size = size_of::<libc::proc_taskinfo>() as i32;
-    // SAFETY: the record is plain integers, and the call writes no more than `size` bytes of it.
-    unsafe {
-        let mut info: libc::proc_taskinfo = std::mem::zeroed();
-        let written = libc::proc_pidinfo(
-            libc::getpid(),
-            libc::PROC_PIDTASKINFO,
-            0,
-            (&raw mut info).cast(),
-            size,
-        );
-        (written == size).then_some(info.pti_resident_size)
+    unsafe extern "C" {
+        safe static mach_task_self_: libc::mach_port_t;
     }
+    let (flavor, mut count) = (libc::MACH_TASK_BASIC_INFO, libc::MACH_TASK_BASIC_INFO_COUNT);
+    // SAFETY: the record is plain integers, and the call writes no more than `count` of them.
+    unsafe {
+        let mut info: libc::mach_task_basic_info = std::mem::zeroed();
+        let code = libc::task_info(mach_task_self_, flavor, (&raw mut info).cast(), &raw mut count);
+        (code == libc::KERN_SUCCESS).then_some(info.resident_size)
+    }
+}
+
+#[cfg(all(unix, not(target_vendor = "apple")))]
+fn held_by_task() -> Option<u64> {
+    None
 }
 
 /// The working set.
@@ -265,12 +247,17 @@ mod tests {
     }
 
     #[test]
-    fn the_default_leaves_a_tenth_and_what_other_engines_have_yet_to_fill() {
-        assert_eq!(Reserved { bytes: 0, resident_before: 0 }.budget(1000, || 50), 900);
-        // Of 1,000 bytes, another engine has mapped 900. How many it has filled makes no difference.
-        let other = Reserved { bytes: 900, resident_before: 50 };
-        for filled in [0, 400, 900] {
-            assert_eq!(other.budget(1000 - filled, || 50 + filled), 90);
+    fn what_another_cache_has_yet_to_fill_is_not_offered_until_it_is_dropped() {
+        struct Unfilled(u64);
+        impl Reservation for Unfilled {
+            fn unfilled(&self) -> u64 {
+                self.0
+            }
         }
+        let other: std::sync::Arc<dyn Reservation> = std::sync::Arc::new(Unfilled(900));
+        let reservations = [std::sync::Arc::downgrade(&other)];
+        assert_eq!([1000, 800].map(|available| budget(available, &reservations)), [90, 0]);
+        drop(other);
+        assert_eq!(budget(1000, &reservations), 900);
     }
 }

@@ -55,10 +55,9 @@ pub(super) struct Cache {
     /// For each block, the share of steps that need an average unit of it. It never rises within a
     /// table, since only a table's first blocks can be resident.
     pub heat: Slab<f32>,
-    /// For each class, the address of its first slot for single units, and how many of those slots
-    /// have been given pages.
+    /// For each class, the address of its first slot for single units.
     #[cfg_attr(not(feature = "std"), allow(dead_code, reason = "static memory has its pages"))]
-    pub populated: [(usize, usize); CLASSES],
+    pub first_slots: [usize; CLASSES],
     /// The tables that have been added so far.
     added: Layout,
 }
@@ -69,7 +68,7 @@ impl Cache {
             entries: arena.list(layout.tables),
             segments: arena.list(2 * layout.slots().count() as u64),
             heat: arena.plain(layout.slots().map(|(class, _)| class.blocks).sum()),
-            populated: [(0, 0); CLASSES],
+            first_slots: [0; CLASSES],
             added: layout.emptied(),
         };
         for (index, (class, slots)) in layout.slots().enumerate() {
@@ -90,7 +89,7 @@ impl Cache {
                 // SAFETY: segments and their guards are kept in the arena, or within a call.
                 let (metadata, data) =
                     unsafe { (metadata.into_static(), data.aligned(alignment).into_static()) };
-                cache.populated[index].0 = data.as_ptr().addr();
+                cache.first_slots[index] = data.as_ptr().addr();
                 // An arena that only measures has no room for it.
                 Segment::new(shape, metadata, data).ok().and_then(|it| cache.segments.push(it));
             }

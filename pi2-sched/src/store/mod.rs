@@ -394,6 +394,8 @@ impl<R: Source> Store<R> {
 
 impl<R: Source> Drop for Store<R> {
     fn drop(&mut self) {
+        #[cfg(feature = "std")]
+        self.memory.end_reservation();
         self.collect();
         if !self.loans.are_all_back() {
             return;

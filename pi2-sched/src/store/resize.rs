@@ -1,7 +1,7 @@
 //! Taking the cache's pages from the system, and giving them back.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use pi2_cache::Segment;
@@ -10,6 +10,7 @@ use pi2_io::Region;
 use super::layout::CLASSES;
 use super::{Source, Store, TableId};
 use crate::error::Error;
+use crate::host::{Reservation, reserve};
 use crate::memory::List;
 use crate::workers::{Workers, for_each};
 
@@ -23,6 +24,8 @@ pub struct CacheControl(Weak<Memory>);
 pub(super) struct Memory {
     /// For each class, its blocks and then its units.
     segments: List<Segment<'static>>,
+    /// For each of those, how many slots were given pages ahead of their use.
+    populated: [AtomicUsize; 2 * CLASSES],
     /// Whether a resize has left something for the store to do.
     unsettled: AtomicBool,
     /// Written by whoever resizes or reclaims, and read by whoever fetches pages.
@@ -31,7 +34,19 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(arena: Region, segments: List<Segment<'static>>) -> Arc<Self> {
-        Arc::new(Self { segments, unsettled: AtomicBool::new(false), arena: RwLock::new(arena) })
+        let memory = Arc::new(Self {
+            segments,
+            populated: [const { AtomicUsize::new(0) }; _],
+            unsettled: AtomicBool::new(false),
+            arena: RwLock::new(arena),
+        });
+        reserve(Arc::<Self>::downgrade(&memory));
+        memory
+    }
+
+    /// Nothing more will be filled, even if the arena is leaked.
+    pub fn end_reservation(&self) {
+        self.populated.iter().for_each(|slots| slots.store(usize::MAX, Relaxed));
     }
 
     /// Gives each segment `share` of its slots, if there is one, and releases the pages of those
@@ -41,10 +56,11 @@ impl Memory {
         let (base, mut released) = (arena.as_mut_ptr().addr(), 0);
         // Resident blocks lie in order of use already, and single units have to be sorted out.
         let ways = [Segment::resize, Segment::shrink].into_iter().cycle();
-        for (segment, resize) in self.segments.iter().zip(ways) {
+        for ((segment, populated), resize) in self.segments.iter().zip(&self.populated).zip(ways) {
             let most = segment.shape().slots();
             let slots = share.map(|share| most.min((share * f64::from(most)) as u32));
             let resized = slots.is_some_and(|slots| resize(segment, slots).is_ok());
+            populated.fetch_min(segment.capacity() as usize, Relaxed);
             let pinned = segment.reclaim(|_, bytes| {
                 let start = bytes.as_ptr().addr() - base;
                 released += arena.release(start..start + bytes.len()) as u64;
@@ -52,6 +68,16 @@ impl Memory {
             self.unsettled.fetch_or(resized || pinned > 0, Relaxed);
         }
         released
+    }
+}
+
+impl Reservation for Memory {
+    fn unfilled(&self) -> u64 {
+        let unfilled = |(segment, populated): (&Segment, &AtomicUsize)| {
+            let filled = populated.load(Relaxed).max(segment.len() as usize);
+            (segment.capacity() as usize).saturating_sub(filled) * segment.shape().slot_bytes()
+        };
+        self.segments.iter().zip(&self.populated).map(unfilled).sum::<usize>() as u64
     }
 }
 
@@ -94,16 +120,16 @@ impl<R: Source> Store<R> {
         /// A huge page, so that no two workers wait for one.
         const TASK: usize = 2 << 20;
         let (units, memory) = (self.cache.segments[2 * class + 1], &*self.memory);
-        let ((first, done), slot) = (&mut self.cache.populated[class], units.shape().slot_bytes());
+        let (done, slot) = (&memory.populated[2 * class + 1], units.shape().slot_bytes());
         let entries = &self.cache.entries;
         let reading = self.reads.direct.iter().map(|it| entries[it.1.table.0 as usize].class);
         let wanted = units.len() as usize + reading.filter(|&it| it == class).count() + count;
-        if wanted <= *done {
+        if wanted <= done.load(Relaxed) {
             return;
         }
         let end = (wanted + (workers.count() * TASK).div_ceil(slot)).min(units.capacity() as usize);
-        let (first, start) = (*first, *first + core::mem::replace(done, end) * slot);
-        let stop = first + end * slot;
+        let first = self.cache.first_slots[class];
+        let (start, stop) = (first + done.swap(end, Relaxed) * slot, first + end * slot);
         let pages = if start < stop { start / TASK..stop.div_ceil(TASK) } else { 0..0 };
         for_each(workers, pages, |page| {
             // A resize waits for one page at most, and the slots that it retires get none.
@@ -127,5 +153,44 @@ impl<R: Source> Store<R> {
         self.drop_hints();
         self.memory.resize(None);
         self.start_warming().inspect_err(|_| self.memory.unsettled.store(true, Relaxed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pi2_io::{Backend, FileStorage, Priority, Reader};
+
+    use super::super::{Residency, Strided, Table};
+    use super::*;
+    use crate::workers::Inline;
+
+    #[test]
+    fn a_store_reserves_only_the_slots_that_have_no_pages_yet() {
+        const UNIT: u64 = 1 << 16;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(64 * UNIT).unwrap();
+        let parts = [Strided { offset: 0, bytes: UNIT as _, stride: UNIT as _ }];
+        let table = Table::ranges(64, &parts, Residency::Recent).unwrap();
+        let storage = FileStorage::open(file.path(), Backend::Auto).unwrap();
+        let reader = Reader::with_capacity(storage, 1 << 20).unwrap();
+        let mut store = Store::with_budget(reader, &[table], 32 * UNIT).unwrap();
+        let (memory, control) = (Arc::clone(&store.memory), store.cache_control());
+        let (slots, slot) =
+            (memory.segments[1].capacity(), memory.segments[1].shape().slot_bytes());
+        let unfilled = || (memory.unfilled() / slot as u64) as u32;
+        assert!(slots > 16 && unfilled() == slots);
+
+        let request = store.request(TableId(0), [3, 40], Priority::Demand).unwrap().unwrap();
+        drop(store.wait(request, &Inline).unwrap());
+        store.tick();
+        assert_eq!(unfilled(), slots - 2);
+        store.warm().unwrap();
+        assert_eq!(unfilled(), 0);
+        control.resize(0.5);
+        assert_eq!(unfilled(), 0);
+        control.resize(1.0);
+        assert_eq!(unfilled(), slots - slots / 2);
+        drop(store);
+        assert_eq!(unfilled(), 0);
     }
 }
