@@ -83,15 +83,16 @@ pub(super) fn leftovers(home: &Path) {
     }
 }
 
-/// A graph is `SHAPE-HASH.bin`, and `SHAPE-HASH.PROCESS-COUNT` or `.PROCESS.part` while it is written.
+/// A graph is `BATCHxNEURONS-HASH.bin`, and ends in `.PROCESS-COUNT` or `.PROCESS.part` while it is written.
 fn graph_life(name: &str) -> Option<Duration> {
-    let (_, extension) = name.split_once('.')?;
-    split(name, extension)?;
     let is_number = |text: &str| text.parse::<u64>().is_ok();
-    match extension {
-        "bin" => Some(GRAPH_LIFE),
-        _ => extension.trim_end_matches(".part").split('-').all(is_number).then_some(DAY),
-    }
+    let is_pair =
+        |text: &str, mark| text.split_once(mark).is_some_and(|(a, b)| is_number(a) && is_number(b));
+    let (_, extension) = name.split_once('.')?;
+    split(name, extension).filter(|&(shape, _)| is_pair(shape, 'x'))?;
+    let is_partial =
+        is_pair(extension, '-') || extension.strip_suffix(".part").is_some_and(is_number);
+    if extension == "bin" { Some(GRAPH_LIFE) } else { is_partial.then_some(DAY) }
 }
 
 #[cfg(test)]
@@ -112,6 +113,8 @@ mod tests {
             ("graphs/new-soc-57/4x64-0123456789abcdef.78-0", [0, 0], true),
             ("graphs/new-soc-57/4x64-0123456789abcdef.79-3", [2, 2], false),
             ("graphs/new-soc-57/4x64-0123456789abcdef.bin.mine", [40, 40], true),
+            ("graphs/new-soc-57/4x64-0123456789abcdef.1", [40, 40], true),
+            ("graphs/new-soc-57/backup-0123456789abcdef.bin", [40, 40], true),
             ("graphs/new-soc-57/notes.bin", [40, 40], true),
             ("graphs/mine/1x64-0123456789abcdef.bin", [40, 40], true),
             (".pi2-scratch-abcdef", [2, 2], false),

@@ -74,16 +74,15 @@ impl Cache {
     }
 }
 
-/// Whether [`Cache::entry`] gave `file` its name. One that was left half written ends in numbers.
+/// Whether [`Cache::entry`] gave `file` its name. One that was left half written ends in `.PROCESS-COUNT`.
 fn is_context(file: &DirEntry) -> bool {
+    let is_pair = |text: &str, mark| {
+        text.split_once(mark).is_some_and(|(a, b)| a.parse::<u64>().and(b.parse::<u64>()).is_ok())
+    };
     let is_ours = |name: &str| {
-        let is_partial = |it: &str| it.chars().all(|c| c.is_ascii_digit() || c == '-');
-        let (stem, _) = name.split_once('.').filter(|it| it.1 == "bin" || is_partial(it.1))?;
+        let (stem, _) = name.split_once('.').filter(|it| it.1 == "bin" || is_pair(it.1, '-'))?;
         let (shape, key) = stem.split_once('-')?;
-        let (batch, neurons) = shape.split_once('x')?;
-        let numbers =
-            (batch.parse::<usize>(), neurons.parse::<usize>(), u64::from_str_radix(key, 16));
-        Some(key.len() == 16 && matches!(numbers, (Ok(_), Ok(_), Ok(_))))
+        Some(is_pair(shape, 'x') && key.len() == 16 && u64::from_str_radix(key, 16).is_ok())
     };
     file.file_name().to_str().and_then(is_ours) == Some(true)
 }
@@ -139,6 +138,7 @@ mod tests {
         let foreign = [
             earlier.folder.join("notes.bin"),
             old[1].path.with_extension("bin.mine"),
+            old[1].path.with_extension("1"),
             root.path().join("1x1-0123456789abcdef.bin"),
         ];
         foreign.iter().for_each(|path| fs::write(path, [0; 1000]).unwrap());
