@@ -153,7 +153,7 @@ impl Recent<'_> {
             keys.find_map(|key| Some((key, idle_slot(key).filter(|_| !outlook.is_needed(key))?)))
         };
         // No key's worth changes before the next touch. By the time of a prefetch, though, the
-        // batch's own keys have become idle.
+        // batch's own keys have become idle. Any other that does waits for the next search.
         let occasion = 2 * outlook.batch + u32::from(expected_uses > 0.0);
         let is_current = clock.searched.swap(occasion, Relaxed) == occasion;
         let (victim, slot) = is_current.then(next_listed).flatten().or_else(|| {

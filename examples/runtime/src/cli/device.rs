@@ -16,7 +16,7 @@ use super::cache::home;
 use super::measurements::Measurements;
 use super::{child, diagnose, note};
 use crate::checkpoint::gguf;
-use crate::memory::Resident;
+use crate::memory::held;
 use crate::model::Budget;
 use crate::pack::{self, ModelFile, Reader, Simulation};
 use crate::size::Size;
@@ -117,7 +117,7 @@ pub(super) struct Setting<'a> {
 
 /// What a measurement may take of `memory`. A child is taken to need as much for itself as this process.
 pub(super) fn spare(memory: Option<Size>) -> u64 {
-    Budget::room(memory).saturating_sub(Resident::measure().map_or(0, |it| it.now))
+    Budget::room(memory).saturating_sub(held())
 }
 
 /// A smaller pack may sit in the storage's own cache, so it says little about larger ones.

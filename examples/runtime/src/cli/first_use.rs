@@ -26,7 +26,7 @@ pub(super) fn request(
     limit: Option<Size>,
 ) -> Result<String> {
     memory::trim();
-    let held = memory::Resident::measure().map_or(0, |resident| resident.now);
+    let held = memory::held();
     let left = limit.map_or_else(|| Budget::room(None), |Size(all)| all.saturating_sub(held));
     let output = child::run(|command| {
         let mut name = OsString::from("--first-use=");

@@ -21,7 +21,7 @@ pub use recipe::{REVISION, Recipe};
 pub use report::{Loss, Report};
 
 use crate::disk;
-use crate::memory::{Resident, ceiling, trim};
+use crate::memory::{ceiling, held, trim};
 use crate::pack::ModelWriter;
 use crate::progress::note;
 use crate::size::Size;
@@ -61,8 +61,7 @@ impl<'a> Conversion<'a> {
         });
         let samples = samples.transpose()?;
         trim();
-        let held = Resident::measure().map_or(0, |resident| resident.now);
-        Ok(Self { source, recipe, text, samples, held })
+        Ok(Self { source, recipe, text, samples, held: held() })
     }
 
     /// The id that the pack will have.
