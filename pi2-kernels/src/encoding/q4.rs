@@ -32,7 +32,7 @@ static KERNELS: OpsTable = {
         let avx2 = Ops {
             gemv: avx2::dot::gemv::<4>,
             gemm: Some(avx2::dot::gemm::<4>),
-            long_gemm: Some(avx2::panel::gemm),
+            long_gemm: Some(avx2::panel::gemm::<4>),
             accumulate: Some(avx2::accumulate::accumulate::<4>),
             accumulate_coarse: Some(avx2::accumulate::accumulate_coarse),
             accumulate_batch: Some(avx2::accumulate_batch::accumulate_batch::<1>),

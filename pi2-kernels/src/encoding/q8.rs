@@ -32,6 +32,7 @@ static KERNELS: OpsTable = {
         let avx2 = Ops {
             gemv: avx2::dot::gemv::<8>,
             gemm: Some(avx2::dot::gemm::<8>),
+            long_gemm: Some(avx2::panel::gemm::<8>),
             accumulate: Some(avx2::accumulate::accumulate::<8>),
             accumulate_batch: Some(avx2::accumulate_batch::accumulate_batch::<2>),
             gguf: Some(avx2::gguf::ops::<8>()),

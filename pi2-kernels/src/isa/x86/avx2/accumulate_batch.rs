@@ -12,7 +12,7 @@ use core::ops::Range;
 
 use bytemuck::{Zeroable, cast};
 
-use super::tile::{QUADS, Tile, nibbles};
+use super::tile::{self, QUADS, Tile, nibbles};
 use super::{prefetch, raise_peak, scales_for};
 use crate::format::{BLOCK, block_bytes};
 use crate::isa::Batch;
@@ -41,10 +41,9 @@ pub(crate) unsafe fn accumulate_batch<const NIBBLES: usize>(
         for (&run, tiles) in batch.runs.iter().zip(&mut tiles) {
             // SAFETY: `blocks` lies within the rows, and no run is empty.
             unsafe { transpose::<NIBBLES>(run, block, &mut tiles[0]) };
-            if let [low, high] = &mut tiles[..] {
-                let pairs =
-                    low.levels.as_flattened_mut().iter_mut().zip(high.levels.as_flattened_mut());
-                pairs.for_each(|(low, high)| (*low, *high) = nibbles(*low));
+            if NIBBLES == 2 {
+                let halves = tiles[0].split();
+                tiles.copy_from_slice(&halves);
             }
         }
         for first in (0..batch.tokens).step_by(TOKENS) {
@@ -65,9 +64,7 @@ pub(crate) unsafe fn accumulate_batch<const NIBBLES: usize>(
                 for (pair, sums) in
                     sums.as_chunks_mut().0[..tokens.div_ceil(2)].iter_mut().enumerate()
                 {
-                    for (tile, worth) in tiles.iter().zip([1.0, 16.0]) {
-                        multiply(tile, &factors, worth, 2 * pair, sums);
-                    }
+                    multiply(tiles, &factors, 2 * pair, sums);
                 }
             }
             let biases: [f32; TOKENS] = cast(biases);
@@ -187,13 +184,21 @@ unsafe fn fold(
     }
 }
 
-/// Adds `worth` times the tile's product for tokens `first` and `first + 1` to `sums`.
+/// Adds the tiles' product for tokens `first` and `first + 1` to `sums`.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-fn multiply(tile: &Tile, factors: &Factors, worth: f32, first: usize, sums: &mut [[__m256; 4]; 2]) {
-    let dots = tile.multiply(|token, quad| factors.levels[quad][(first + token) % TOKENS]);
+fn multiply<const NIBBLES: usize>(
+    tiles: &[Tile; NIBBLES],
+    factors: &Factors,
+    first: usize,
+    sums: &mut [[__m256; 4]; 2],
+) {
+    // SAFETY: this function has the instructions.
+    let dots = unsafe {
+        tile::multiply(tiles, |token, quad| factors.levels[quad][(first + token) % TOKENS])
+    };
     for (token, (sums, dots)) in sums.iter_mut().zip(dots).enumerate() {
-        let scale = _mm256_set1_ps(worth * factors.scales[(first + token) % TOKENS]);
+        let scale = _mm256_set1_ps(factors.scales[(first + token) % TOKENS]);
         for (sum, dot) in sums.iter_mut().zip(dots) {
             *sum = _mm256_fmadd_ps(dot, scale, *sum);
         }

@@ -6,8 +6,8 @@ use core::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::accumulate::{Adder, Cursor, Group};
+use super::prefetch;
 use super::tile::nibbles;
-use super::{add_in_order, prefetch};
 use crate::format::{GROUP_WIDTH, LANES, block_bytes};
 
 /// Turns each lane's two 16-bit values into two bytes, twice over.
@@ -84,4 +84,21 @@ unsafe fn add_group(
             }
         }
     }
+}
+
+/// Adds 16-bit lanes. The compiler would regroup a chain of plain additions, which holds every
+/// product in a register and spills; and the saturating addition runs on half as many ports.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_in_order(mut sum: __m256i, term: __m256i) -> __m256i {
+    // SAFETY: one AVX2 instruction, on registers alone.
+    unsafe {
+        core::arch::asm!(
+            "vpaddw {sum}, {sum}, {term}",
+            sum = inout(ymm_reg) sum,
+            term = in(ymm_reg) term,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }

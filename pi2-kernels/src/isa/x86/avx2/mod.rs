@@ -38,23 +38,6 @@ pub(super) fn prefetch(start: *const u8, bytes: usize) {
     }
 }
 
-/// Adds 16-bit lanes. The compiler would regroup a chain of plain additions, which holds every
-/// product in a register and spills; and the saturating addition runs on half as many ports.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn add_in_order(mut sum: __m256i, term: __m256i) -> __m256i {
-    // SAFETY: one AVX2 instruction, on registers alone.
-    unsafe {
-        core::arch::asm!(
-            "vpaddw {sum}, {sum}, {term}",
-            sum = inout(ymm_reg) sum,
-            term = in(ymm_reg) term,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sum
-}
-
 /// The larger magnitude in each lane. Comparing bits puts NaN above every number.
 #[inline]
 #[target_feature(enable = "avx2")]

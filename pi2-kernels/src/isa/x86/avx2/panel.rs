@@ -3,11 +3,12 @@
 
 use core::arch::x86_64::*;
 use core::array::from_fn;
+use core::mem::MaybeUninit;
 
 use bytemuck::{Zeroable, cast};
 
 use super::prefetch;
-use super::tile::{Tile, nibbles, transpose};
+use super::tile::{self, Tile, nibbles, transpose};
 use crate::format::{LANES, block_bytes};
 use crate::input::{Input, InputGroup};
 use crate::output::Cells;
@@ -27,9 +28,9 @@ pub(in crate::isa::x86) type Multiply =
     unsafe fn(tiles: &[Tile], x: Input, group: usize, sums: &mut [Sums]);
 
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(crate) unsafe fn gemm(rows: Rows, x: Input, out: Cells) {
+pub(crate) unsafe fn gemm<const BITS: usize>(rows: Rows, x: Input, out: Cells) {
     // SAFETY: the caller's promises.
-    unsafe { gemm_by::<4>([multiply::<true>, multiply::<false>], rows, x, out) }
+    unsafe { gemm_by::<BITS>([multiply::<BITS, true>, multiply::<BITS, false>], rows, x, out) }
 }
 
 /// `whole` multiplies a whole group, and `rest` the blocks left over. 8-bit levels reach them with
@@ -137,9 +138,34 @@ fn unpack<const BITS: usize>(packed: __m256i, (vector, part): (usize, usize), ti
     }
 }
 
-/// A [`Multiply`] for 4-bit levels, of a `WHOLE` group or the blocks left over.
+/// A [`Multiply`] of a `WHOLE` group or the blocks left over.
 #[target_feature(enable = "avx2,fma")]
-fn multiply<const WHOLE: bool>(tiles: &[Tile], x: Input, group: usize, sums: &mut [Sums]) {
+fn multiply<const BITS: usize, const WHOLE: bool>(
+    tiles: &[Tile],
+    x: Input,
+    group: usize,
+    sums: &mut [Sums],
+) {
+    if BITS == 4 {
+        return multiply_nibbles::<1, WHOLE>(tiles.as_chunks().0, x, group, sums);
+    }
+    let mut split = [const { MaybeUninit::uninit() }; LANES];
+    let split = &mut split[..tiles.len()];
+    split.iter_mut().zip(tiles).for_each(|(to, tile)| _ = to.write(tile.split()));
+    // SAFETY: each has just been written.
+    multiply_nibbles::<2, WHOLE>(unsafe { split.assume_init_ref() }, x, group, sums);
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn multiply_nibbles<const NIBBLES: usize, const WHOLE: bool>(
+    tiles: &[[Tile; NIBBLES]],
+    x: Input,
+    group: usize,
+    sums: &mut [Sums],
+) {
+    // The offsets undo a bias of 8, and that of a byte is 128.
+    let bias = if NIBBLES == 1 { 1.0 } else { 16.0 };
     let (groups, stride, last) = (&x.groups()[group..], x.stride(), x.tokens() - 1);
     for (pair, sums) in sums.as_chunks_mut::<2>().0[..=last / 2].iter_mut().enumerate() {
         let x = [&groups[2 * pair * stride], &groups[last.min(2 * pair + 1) * stride]];
@@ -147,14 +173,17 @@ fn multiply<const WHOLE: bool>(tiles: &[Tile], x: Input, group: usize, sums: &mu
             let next = core::ptr::from_ref(x).wrapping_add(2 * stride);
             prefetch(next.cast(), size_of::<InputGroup>());
         }
-        for (lane, tile) in tiles.iter().take(LANES).enumerate() {
+        for (lane, tiles) in tiles.iter().take(LANES).enumerate() {
             let (start, step) = InputGroup::place(lane, WHOLE);
             let levels: [&[i32; 64]; 2] = x.map(|x| bytemuck::cast_ref(&x.levels));
-            let dots = tile.multiply(|token, quad| levels[token][(start + quad * step) / 4]);
-            let scales: [__m256; 4] = cast(tile.scales);
+            // SAFETY: this function has the instructions.
+            let dots = unsafe {
+                tile::multiply(tiles, |token, quad| levels[token][(start + quad * step) / 4])
+            };
+            let scales: [__m256; 4] = cast(tiles[0].scales);
             for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
                 let (scale, offset) =
-                    (_mm256_set1_ps(x.scales[lane]), _mm256_set1_ps(x.offsets[lane]));
+                    (_mm256_set1_ps(x.scales[lane]), _mm256_set1_ps(bias * x.offsets[lane]));
                 for ((sum, dot), scales) in
                     sums.0.as_chunks_mut::<8>().0.iter_mut().zip(dots).zip(scales)
                 {

@@ -3,8 +3,6 @@
 
 use core::arch::x86_64::*;
 
-use super::add_in_order;
-
 /// Steps through a tile, each four deep.
 pub(in crate::isa::x86) const QUADS: usize = 8;
 
@@ -20,27 +18,108 @@ pub(in crate::isa::x86) struct Tile {
 unsafe impl bytemuck::Zeroable for Tile {}
 
 impl Tile {
-    /// Each lane's sum for two tokens, whose four factors for a step `four` gives.
+    /// For whole bytes, whose products would overflow 16 bits: a tile for each half of the lanes, with
+    /// their low nibbles and then their high ones. Both have all the scales.
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn multiply(&self, four: impl Fn(usize, usize) -> i32) -> [[__m256; 4]; 2] {
-        let mut dots = [[_mm256_setzero_si256(); 4]; 2];
-        // Written out, because the compiler will not unroll around inline assembly.
-        macro_rules! steps {
-            ($($quad:literal)*) => {$(
-                for (token, dots) in dots.iter_mut().enumerate() {
-                    let factors = _mm256_set1_epi32(four(token, $quad));
-                    for (dot, &levels) in dots.iter_mut().zip(&self.levels[$quad]) {
-                        let products = _mm256_maddubs_epi16(levels, factors);
-                        *dot = if $quad == 0 { products } else { add_in_order(*dot, products) };
-                    }
-                }
-            )*};
+    pub(super) fn split(&self) -> [Self; 2] {
+        let mut halves = [Self { levels: [[_mm256_setzero_si256(); 4]; QUADS], ..*self }; 2];
+        for (half, tile) in halves.iter_mut().enumerate() {
+            for (to, from) in tile.levels.iter_mut().zip(&self.levels) {
+                ((to[0], to[2]), (to[1], to[3])) =
+                    (nibbles(from[2 * half]), nibbles(from[2 * half + 1]));
+            }
         }
-        steps!(0 1 2 3 4 5 6 7);
+        halves
+    }
+
+    /// The 16-bit sums of each vector for two tokens.
+    ///
+    /// # Safety
+    /// The processor has AVX2.
+    #[inline(always)]
+    unsafe fn dots(&self, four: &impl Fn(usize, usize) -> i32) -> [[__m256i; 4]; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let factors = |quad| [four(0, quad), four(1, quad)];
+            let mut dots = [[_mm256_setzero_si256(); 4]; 2];
+            for (dots, factors) in dots.iter_mut().zip(factors(0)) {
+                for (dot, &levels) in dots.iter_mut().zip(&self.levels[0]) {
+                    *dot = _mm256_maddubs_epi16(levels, _mm256_set1_epi32(factors));
+                }
+            }
+            // Written out, because the compiler will not unroll around inline assembly.
+            macro_rules! steps {
+                ($($quad:literal)*) => {$(self.step::<$quad>(factors($quad), &mut dots);)*};
+            }
+            steps!(1 2 3 4 5 6 7);
+            dots
+        }
+    }
+
+    /// Adds a step's products. Left to itself, the compiler finishes one token before it starts the other,
+    /// and spills all the levels.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn step<const QUAD: usize>(&self, [a, b]: [i32; 2], [first, second]: &mut [[__m256i; 4]; 2]) {
+        const { assert!(QUAD < QUADS) };
+        macro_rules! vectors {
+            ($($index:literal $first:ident $second:ident)*) => {
+                core::arch::asm!(
+                    $(
+                        concat!("vmovdqa {w}, [{levels} + {offset} + 32 * ", $index, "]"),
+                        "vpmaddubsw {products}, {w}, {a}",
+                        "vpmaddubsw {w}, {w}, {b}",
+                        concat!("vpaddw {", stringify!($first), "}, {", stringify!($first), "}, {products}"),
+                        concat!("vpaddw {", stringify!($second), "}, {", stringify!($second), "}, {w}"),
+                    )*
+                    $($first = inout(ymm_reg) first[$index], $second = inout(ymm_reg) second[$index],)*
+                    levels = in(reg) self.levels.as_ptr(),
+                    offset = const QUAD * size_of::<[__m256i; 4]>(),
+                    a = in(ymm_reg) _mm256_set1_epi32(a),
+                    b = in(ymm_reg) _mm256_set1_epi32(b),
+                    w = out(ymm_reg) _,
+                    products = out(ymm_reg) _,
+                    options(pure, readonly, nostack, preserves_flags),
+                )
+            };
+        }
+        // SAFETY: AVX2 instructions, which read only this step's four vectors.
+        unsafe { vectors!(0 a0 b0 1 a1 b1 2 a2 b2 3 a3 b3) }
+    }
+}
+
+/// Each lane's sum for two tokens, whose four factors for a step `four` gives. The `tiles` are one of 4-bit
+/// levels, or a [split](Tile::split) one.
+///
+/// It must be inlined, or each step calls `four`, which makes a batch a third slower.
+///
+/// # Safety
+/// The processor has AVX2.
+#[inline(always)]
+pub(super) unsafe fn multiply<const NIBBLES: usize>(
+    tiles: &[Tile; NIBBLES],
+    four: impl Fn(usize, usize) -> i32,
+) -> [[__m256; 4]; 2] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (one, sixteen) = (_mm256_set1_epi16(1), _mm256_set1_epi16(16));
         let mut sums = [[_mm256_setzero_ps(); 4]; 2];
-        for (sum, &dot) in sums.as_flattened_mut().iter_mut().zip(dots.as_flattened()) {
-            *sum = _mm256_cvtepi32_ps(_mm256_madd_epi16(dot, _mm256_set1_epi16(1)));
+        let first = tiles[0].dots(&four);
+        if NIBBLES == 1 {
+            for (sum, &dot) in sums.as_flattened_mut().iter_mut().zip(first.as_flattened()) {
+                *sum = _mm256_cvtepi32_ps(_mm256_madd_epi16(dot, one));
+            }
+            return sums;
+        }
+        for (half, dots) in [first, tiles[NIBBLES - 1].dots(&four)].iter().enumerate() {
+            for (sums, dots) in sums.iter_mut().zip(dots) {
+                for part in 0..2 {
+                    let low = _mm256_madd_epi16(dots[part], one);
+                    let whole = _mm256_add_epi32(low, _mm256_madd_epi16(dots[part + 2], sixteen));
+                    sums[2 * half + part] = _mm256_cvtepi32_ps(whole);
+                }
+            }
         }
         sums
     }
