@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use pi2_runtime::cli::{self, Loaded, Loader, Opened};
 use pi2_runtime::memory::Resident;
 use pi2_sched::CacheControl;
@@ -51,7 +51,9 @@ fn cycle(control: &CacheControl) -> Option<u64> {
 
 fn check() -> Result<()> {
     let cycles = CYCLES.lock().unwrap_or_else(PoisonError::into_inner).take();
-    let mut cycles = Vec::from_iter(cycles.context("no model was run")?.try_iter());
+    // A first use runs this program again to convert, and that child loads no model.
+    let Some(cycles) = cycles else { return Ok(()) };
+    let mut cycles = Vec::from_iter(cycles.try_iter());
     // The last may have ended after the model was dropped.
     cycles.pop();
     ensure!(cycles.len() >= PERIODS, "the run was too short to judge");
