@@ -3,6 +3,11 @@
 //! A query's result is merged from fixed spans of positions in order, so its bits depend neither
 //! on the threads nor on the other queries of its batch.
 
+#![cfg_attr(
+    target_os = "android",
+    allow(clippy::missing_const_for_thread_local, reason = "it misses the `const` there")
+)]
+
 mod cache;
 mod position;
 mod product;
