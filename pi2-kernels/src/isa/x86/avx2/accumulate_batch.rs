@@ -13,7 +13,7 @@ use core::ops::Range;
 use bytemuck::{Zeroable, cast};
 
 use super::tile::{self, QUADS, Tile, nibbles};
-use super::{prefetch, raise_peak, scales_for};
+use super::{bias_ratio, prefetch, raise_peak, scales_for};
 use crate::format::{BLOCK, block_bytes};
 use crate::isa::Batch;
 use crate::output::Cells;
@@ -69,7 +69,7 @@ pub(crate) unsafe fn accumulate_batch<const NIBBLES: usize>(
             }
             let biases: [f32; TOKENS] = cast(biases);
             for token in 0..tokens {
-                let bias = _mm256_set1_ps(biases[token] * if NIBBLES == 1 { 1.0 } else { 16.0 });
+                let bias = _mm256_set1_ps(biases[token] * bias_ratio(4 * NIBBLES));
                 for (index, sum) in sums[token].into_iter().enumerate() {
                     // SAFETY: `out` has these columns for each token.
                     unsafe {

@@ -7,7 +7,7 @@ use core::array::from_fn;
 use bytemuck::cast;
 
 use super::tile::nibbles;
-use super::{prefetch, splat_scale, two_blocks};
+use super::{bias_ratio, prefetch, splat_scale, two_blocks};
 use crate::format::{BLOCK, LANES, RowFormat, block_bytes};
 use crate::input::{Input, InputGroup};
 use crate::output::Cells;
@@ -374,7 +374,7 @@ fn widen(pairs: __m256i) -> __m256i {
 #[target_feature(enable = "avx2,fma")]
 fn finish<const BITS: usize>(dots: __m256i, scales: __m256, offsets: __m256) -> __m256 {
     let (dots, offsets) = match BITS {
-        2 => (widen(dots), _mm256_mul_ps(offsets, _mm256_set1_ps(1.5 / 8.0))),
+        2 => (widen(dots), _mm256_mul_ps(offsets, _mm256_set1_ps(bias_ratio(2)))),
         4 => (widen(dots), offsets),
         _ => return _mm256_mul_ps(_mm256_cvtepi32_ps(dots), scales),
     };

@@ -29,6 +29,16 @@ fn activate(activation: Activation, gates: &mut [f32], ups: Option<&[f32]>) {
     activation.activate(gates, ups);
 }
 
+/// By how much an unsigned level of so many `bits` exceeds its weight, as a multiple of the 8 that an
+/// input's offsets undo.
+pub(super) const fn bias_ratio(bits: usize) -> f32 {
+    match bits {
+        2 => 1.5 / 8.0,
+        4 => 1.0,
+        _ => 128.0 / 8.0,
+    }
+}
+
 /// Asks for the `bytes` bytes from `start`, which may dangle.
 #[inline]
 #[target_feature(enable = "avx2")]

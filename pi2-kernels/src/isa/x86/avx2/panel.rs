@@ -7,8 +7,8 @@ use core::mem::MaybeUninit;
 
 use bytemuck::{Zeroable, cast};
 
-use super::prefetch;
 use super::tile::{self, Tile, nibbles, transpose};
+use super::{bias_ratio, prefetch};
 use crate::format::{LANES, block_bytes};
 use crate::input::{Input, InputGroup};
 use crate::output::Cells;
@@ -164,8 +164,7 @@ fn multiply_nibbles<const NIBBLES: usize, const WHOLE: bool>(
     group: usize,
     sums: &mut [Sums],
 ) {
-    // The offsets undo a bias of 8, and that of a byte is 128.
-    let bias = if NIBBLES == 1 { 1.0 } else { 16.0 };
+    let bias = bias_ratio(4 * NIBBLES);
     let (groups, stride, last) = (&x.groups()[group..], x.stride(), x.tokens() - 1);
     for (pair, sums) in sums.as_chunks_mut::<2>().0[..=last / 2].iter_mut().enumerate() {
         let x = [&groups[2 * pair * stride], &groups[last.min(2 * pair + 1) * stride]];

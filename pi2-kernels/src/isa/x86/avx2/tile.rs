@@ -1,5 +1,5 @@
-//! The integer product that long batches share: 32 lanes of unpacked 4-bit levels, 32 deep, by two
-//! tokens. A lane needs no sum across lanes, and unpacking is paid once for all the tokens.
+//! The integer product that long batches share: 32 lanes of unpacked 4-bit or 8-bit levels, 32 deep,
+//! by two tokens. A lane needs no sum across lanes, and unpacking is paid once for all the tokens.
 
 use core::arch::x86_64::*;
 

@@ -7,8 +7,8 @@ use core::ops::Range;
 use bytemuck::{Zeroable, cast};
 
 use super::avx2::accumulate_batch::transpose;
-use super::avx2::prefetch;
 use super::avx2::tile::{QUADS, Tile};
+use super::avx2::{bias_ratio, prefetch};
 use super::tile::{self, TOKENS};
 use crate::format::BLOCK;
 use crate::input::SMALLEST_PEAK;
@@ -73,7 +73,7 @@ pub(crate) unsafe fn accumulate_batch<const NIBBLES: usize>(
                     for (half, sum) in sums.into_iter().enumerate() {
                         let sum = _mm512_sub_ps(
                             sum,
-                            _mm512_set1_ps(biases[token] * if NIBBLES == 1 { 1.0 } else { 16.0 }),
+                            _mm512_set1_ps(biases[token] * bias_ratio(4 * NIBBLES)),
                         );
                         let out = out.at(first + token, column + 16 * half);
                         // SAFETY: `out` has these columns for each token.

@@ -5,6 +5,7 @@ use core::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::avx2::bias_ratio;
 use super::avx2::dot::{Multiplier, gemm_by, gemv_by, gemv_in_order};
 use crate::input::{Input, InputGroup};
 use crate::output::Cells;
@@ -53,20 +54,11 @@ impl Multiplier for Vnni {
             for ((value, dot), x) in values.iter_mut().zip(dots).zip(x) {
                 let [low, high]: [__m256i; 2] = cast(dot);
                 let dot = _mm256_cvtepi32_ps(_mm256_add_epi32(low, high));
-                let offsets = _mm256_mul_ps(cast(x.offsets), _mm256_set1_ps(bias(BITS) / 8.0));
+                let offsets = _mm256_mul_ps(cast(x.offsets), _mm256_set1_ps(bias_ratio(BITS)));
                 *value = _mm256_fmadd_ps(dot, cast(x.scales), offsets);
             }
             values
         }
-    }
-}
-
-/// By how much an unsigned byte exceeds the weight that it stands for.
-pub(super) const fn bias(bits: usize) -> f32 {
-    match bits {
-        2 => 1.5,
-        4 => 8.0,
-        _ => 128.0,
     }
 }
 

@@ -6,9 +6,8 @@ use core::array::from_fn;
 use bytemuck::cast;
 
 use super::avx2::panel::{Sums, gemm_by};
-use super::avx2::prefetch;
 use super::avx2::tile::Tile;
-use super::dot::bias;
+use super::avx2::{bias_ratio, prefetch};
 use super::tile::{self, TOKENS};
 use crate::format::LANES;
 use crate::input::{Input, InputGroup};
@@ -45,7 +44,7 @@ fn multiply<const BITS: usize, const WHOLE: bool>(
                 let scale = _mm512_set1_ps(x.scales[lane]);
                 let offset = _mm512_mul_ps(
                     _mm512_set1_ps(x.offsets[lane]),
-                    _mm512_set1_ps(bias(BITS) / 8.0),
+                    _mm512_set1_ps(bias_ratio(BITS)),
                 );
                 for ((sum, dot), scales) in sums.iter_mut().zip(dots).zip(scales) {
                     *sum = _mm512_fmadd_ps(_mm512_fmadd_ps(dot, scale, offset), scales, *sum);
