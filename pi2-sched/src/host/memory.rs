@@ -1,7 +1,8 @@
 //! What the process holds, what the system could give it, and the default budget that follows.
 
+use std::panic::RefUnwindSafe;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// How many more bytes the process can take without swapping or passing a container's limit.
 ///
@@ -18,24 +19,30 @@ pub fn default_budget() -> Option<u64> {
     Some(budget(available_memory()?, &lock(&RESERVATIONS)).min(isize::MAX as u64))
 }
 
-fn budget(available: u64, reservations: &[Weak<dyn Reservation>]) -> u64 {
-    let unfilled = reservations.iter().filter_map(Weak::upgrade).map(|it| it.unfilled());
+fn budget(available: u64, reservations: &[Weak<Unfilled>]) -> u64 {
+    let unfilled = reservations.iter().filter_map(Weak::upgrade).map(|unfilled| unfilled());
     let free = available.saturating_sub(unfilled.sum());
     free - free / 10
 }
 
-/// Memory that gets its pages as it is used. Until then, the system counts them as available.
-pub(crate) trait Reservation: Send + Sync {
-    fn unfilled(&self) -> u64;
+type Unfilled = dyn Fn() -> u64 + Send + Sync + RefUnwindSafe;
+
+static RESERVATIONS: Mutex<Vec<Weak<Unfilled>>> = Mutex::new(Vec::new());
+
+/// Keeps bytes out of the [`default_budget`] until it is dropped. It is for memory that gets its pages as
+/// it is used, since the system counts those as available until then.
+pub(crate) struct Reservation {
+    _unfilled: Arc<Unfilled>,
 }
 
-static RESERVATIONS: Mutex<Vec<Weak<dyn Reservation>>> = Mutex::new(Vec::new());
-
-/// Keeps what `reservation` has yet to fill out of the [`default_budget`], until it is dropped.
-pub(crate) fn reserve(reservation: Weak<dyn Reservation>) {
-    let mut all = lock(&RESERVATIONS);
-    all.retain(|it| it.strong_count() > 0);
-    all.push(reservation);
+impl Reservation {
+    /// `unfilled` gives the bytes that have no pages yet.
+    pub fn new(unfilled: impl Fn() -> u64 + Send + Sync + RefUnwindSafe + 'static) -> Self {
+        let (unfilled, mut all) = (Arc::new(unfilled) as Arc<Unfilled>, lock(&RESERVATIONS));
+        all.retain(|it| it.strong_count() > 0);
+        all.push(Arc::downgrade(&unfilled));
+        Self { _unfilled: unfilled }
+    }
 }
 
 /// Held from reading the [`default_budget`] until it is spent, or two threads would both spend it.
@@ -248,14 +255,9 @@ mod tests {
 
     #[test]
     fn what_another_cache_has_yet_to_fill_is_not_offered_until_it_is_dropped() {
-        struct Unfilled(u64);
-        impl Reservation for Unfilled {
-            fn unfilled(&self) -> u64 {
-                self.0
-            }
-        }
-        let other: std::sync::Arc<dyn Reservation> = std::sync::Arc::new(Unfilled(900));
-        let reservations = [std::sync::Arc::downgrade(&other)];
+        let other = Reservation::new(|| 900);
+        let reservations = [Arc::downgrade(&other._unfilled)];
+        assert!(lock(&RESERVATIONS).iter().any(|it| it.ptr_eq(&reservations[0])));
         assert_eq!([1000, 800].map(|available| budget(available, &reservations)), [90, 0]);
         drop(other);
         assert_eq!(budget(1000, &reservations), 900);

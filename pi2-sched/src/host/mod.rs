@@ -9,7 +9,7 @@ use std::str::FromStr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{fmt, fs, io, process};
 
-pub(crate) use memory::{Reservation, reserve, turn_to_spend};
+pub(crate) use memory::{Reservation, turn_to_spend};
 pub use memory::{Resident, available_memory, default_budget};
 
 /// A number of bytes. As for `free` and `docker`, K, M, G and T are powers of 1024 however they

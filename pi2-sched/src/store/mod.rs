@@ -95,6 +95,8 @@ pub struct Store<R: Source> {
     lent_source: Option<usize>,
     /// Whether a reader that the store no longer has may write to the arena.
     must_leak: bool,
+    #[cfg(feature = "std")]
+    _reservation: crate::host::Reservation,
     /// What the fields above point into.
     #[cfg(feature = "std")]
     memory: ManuallyDrop<std::sync::Arc<resize::Memory>>,
@@ -198,6 +200,8 @@ impl<R: Source> Store<R> {
             merge_gap: 4096,
             lent_source: None,
             must_leak: false,
+            #[cfg(feature = "std")]
+            _reservation: arena.reserve(),
             memory: ManuallyDrop::new(arena),
         }
     }
@@ -394,8 +398,6 @@ impl<R: Source> Store<R> {
 
 impl<R: Source> Drop for Store<R> {
     fn drop(&mut self) {
-        #[cfg(feature = "std")]
-        self.memory.end_reservation();
         self.collect();
         if !self.loans.are_all_back() {
             return;

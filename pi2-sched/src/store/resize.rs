@@ -10,7 +10,7 @@ use pi2_io::Region;
 use super::layout::CLASSES;
 use super::{Source, Store, TableId};
 use crate::error::Error;
-use crate::host::{Reservation, reserve};
+use crate::host::Reservation;
 use crate::memory::List;
 use crate::workers::{Workers, for_each};
 
@@ -24,8 +24,8 @@ pub struct CacheControl(Weak<Memory>);
 pub(super) struct Memory {
     /// For each class, its blocks and then its units.
     segments: List<Segment<'static>>,
-    /// For each of those, how many slots were given pages ahead of their use.
-    populated: [AtomicUsize; 2 * CLASSES],
+    /// For each class, how many slots for units were given pages ahead of their use.
+    populated: [AtomicUsize; CLASSES],
     /// Whether a resize has left something for the store to do.
     unsettled: AtomicBool,
     /// Written by whoever resizes or reclaims, and read by whoever fetches pages.
@@ -34,19 +34,32 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(arena: Region, segments: List<Segment<'static>>) -> Arc<Self> {
-        let memory = Arc::new(Self {
+        Arc::new(Self {
             segments,
             populated: [const { AtomicUsize::new(0) }; _],
             unsettled: AtomicBool::new(false),
             arena: RwLock::new(arena),
-        });
-        reserve(Arc::<Self>::downgrade(&memory));
-        memory
+        })
     }
 
-    /// Nothing more will be filled, even if the arena is leaked.
-    pub fn end_reservation(&self) {
-        self.populated.iter().for_each(|slots| slots.store(usize::MAX, Relaxed));
+    /// Keeps the slots that have no pages yet out of the default budget. The store holds the result,
+    /// so that it ends even if this memory is leaked.
+    pub fn reserve(self: &Arc<Self>) -> Reservation {
+        let memory = Arc::downgrade(self);
+        Reservation::new(move || memory.upgrade().map_or(0, |it| it.unfilled()))
+    }
+
+    fn unfilled(&self) -> u64 {
+        let unfilled = |(index, segment): (usize, &Segment)| {
+            let populated = self.populated(index).map_or(0, |it| it.load(Relaxed));
+            let filled = populated.max(segment.len() as usize);
+            (segment.capacity() as usize).saturating_sub(filled) * segment.shape().slot_bytes()
+        };
+        self.segments.iter().enumerate().map(unfilled).sum::<usize>() as u64
+    }
+
+    fn populated(&self, segment: usize) -> Option<&AtomicUsize> {
+        (segment % 2 == 1).then(|| &self.populated[segment / 2])
     }
 
     /// Gives each segment `share` of its slots, if there is one, and releases the pages of those
@@ -56,11 +69,13 @@ impl Memory {
         let (base, mut released) = (arena.as_mut_ptr().addr(), 0);
         // Resident blocks lie in order of use already, and single units have to be sorted out.
         let ways = [Segment::resize, Segment::shrink].into_iter().cycle();
-        for ((segment, populated), resize) in self.segments.iter().zip(&self.populated).zip(ways) {
+        for (index, (segment, resize)) in self.segments.iter().zip(ways).enumerate() {
             let most = segment.shape().slots();
             let slots = share.map(|share| most.min((share * f64::from(most)) as u32));
             let resized = slots.is_some_and(|slots| resize(segment, slots).is_ok());
-            populated.fetch_min(segment.capacity() as usize, Relaxed);
+            if let Some(populated) = self.populated(index) {
+                populated.fetch_min(segment.capacity() as usize, Relaxed);
+            }
             let pinned = segment.reclaim(|_, bytes| {
                 let start = bytes.as_ptr().addr() - base;
                 released += arena.release(start..start + bytes.len()) as u64;
@@ -68,16 +83,6 @@ impl Memory {
             self.unsettled.fetch_or(resized || pinned > 0, Relaxed);
         }
         released
-    }
-}
-
-impl Reservation for Memory {
-    fn unfilled(&self) -> u64 {
-        let unfilled = |(segment, populated): (&Segment, &AtomicUsize)| {
-            let filled = populated.load(Relaxed).max(segment.len() as usize);
-            (segment.capacity() as usize).saturating_sub(filled) * segment.shape().slot_bytes()
-        };
-        self.segments.iter().zip(&self.populated).map(unfilled).sum::<usize>() as u64
     }
 }
 
@@ -120,7 +125,7 @@ impl<R: Source> Store<R> {
         /// A huge page, so that no two workers wait for one.
         const TASK: usize = 2 << 20;
         let (units, memory) = (self.cache.segments[2 * class + 1], &*self.memory);
-        let (done, slot) = (&memory.populated[2 * class + 1], units.shape().slot_bytes());
+        let (done, slot) = (&memory.populated[class], units.shape().slot_bytes());
         let entries = &self.cache.entries;
         let reading = self.reads.direct.iter().map(|it| entries[it.1.table.0 as usize].class);
         let wanted = units.len() as usize + reading.filter(|&it| it == class).count() + count;
@@ -190,7 +195,5 @@ mod tests {
         assert_eq!(unfilled(), 0);
         control.resize(1.0);
         assert_eq!(unfilled(), slots - slots / 2);
-        drop(store);
-        assert_eq!(unfilled(), 0);
     }
 }
