@@ -1,13 +1,13 @@
 //! Removing what is of no more use from `$PI2_HOME`.
 //!
-//! Only regular files with names of pi2's own forms go, and none that a process has locked. A file
+//! Only regular files with names of pi2's own forms go, and no pack that a process has locked. A file
 //! that cannot be removed is left for the next command, so nothing here is an error.
 
-use std::fs;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pi2_io::{Backend, Pack};
+use pi2_sched::qnn;
 
 use super::note;
 use crate::disk::{self, DAY};
@@ -17,9 +17,9 @@ use crate::size::Size;
 /// this long. It can always be compiled again.
 const GRAPH_LIFE: Duration = DAY.saturating_mul(30);
 
-/// Splits a name of the form `START-HASH.EXTENSION`.
-fn split<'a>(name: &'a str, extension: &str) -> Option<(&'a str, u64)> {
-    let (start, hash) = name.strip_suffix(extension)?.strip_suffix('.')?.rsplit_once('-')?;
+/// Splits a name of the form `START-HASH.pi2`.
+fn split(name: &str) -> Option<(&str, u64)> {
+    let (start, hash) = name.strip_suffix(".pi2")?.rsplit_once('-')?;
     let is_plain = hash.len() == 16 && !start.contains(['/', '\\', ':']);
     u64::from_str_radix(hash, 16).ok().filter(|_| is_plain).map(|hash| (start, hash))
 }
@@ -28,7 +28,7 @@ fn split<'a>(name: &'a str, extension: &str) -> Option<(&'a str, u64)> {
 pub(super) fn pack(folder: &Path, name: &str) -> bool {
     let path = folder.join(name);
     let found = path.symlink_metadata().ok().filter(|it| it.is_file());
-    let Some(found) = found.filter(|_| split(name, "pi2").is_some()) else { return true };
+    let Some(found) = found.filter(|_| split(name).is_some()) else { return true };
     let removed = disk::remove_unless_held(&path);
     if removed {
         disk::remove_unless_held(&path.with_extension("lock"));
@@ -52,7 +52,7 @@ pub(super) fn unrecorded_packs(
     let time = modified.duration_since(UNIX_EPOCH).ok().filter(|it| it.subsec_nanos() != 0);
     let Some(time) = time else { return };
     for (path, name) in disk::entries(folder).filter(|(_, name)| Some(&**name) != current) {
-        if let Some((start, hash)) = split(&name, "pi2")
+        if let Some((start, hash)) = split(&name)
             && matches!(start.strip_prefix(stem), Some("-q4" | "-q8"))
             && path.is_file()
             && Pack::open_file(&path, Backend::Buffered)
@@ -71,33 +71,12 @@ pub(super) fn leftovers(home: &Path) {
             disk::clear_beside(&folder.join("any"));
         }
     }
-    // There is a folder for each build of the NPU's library and each SoC.
-    for (folder, _) in disk::entries(&home.join("graphs")).filter(|it| it.1.contains("-soc-")) {
-        let removed = disk::entries(&folder).filter(|(path, name)| {
-            graph_life(name).is_some_and(|life| disk::remove_if_unused(path, life))
-        });
-        if removed.count() > 0 {
-            // It fails unless the folder is empty.
-            let _ = fs::remove_dir(folder);
-        }
-    }
-}
-
-/// A graph is `BATCHxNEURONS-HASH.bin`, and ends in `.PROCESS-COUNT` or `.PROCESS.part` while it is written.
-fn graph_life(name: &str) -> Option<Duration> {
-    let is_number = |text: &str| text.parse::<u64>().is_ok();
-    let is_pair =
-        |text: &str, mark| text.split_once(mark).is_some_and(|(a, b)| is_number(a) && is_number(b));
-    let (_, extension) = name.split_once('.')?;
-    split(name, extension).filter(|&(shape, _)| is_pair(shape, 'x'))?;
-    let is_partial =
-        is_pair(extension, '-') || extension.strip_suffix(".part").is_some_and(is_number);
-    if extension == "bin" { Some(GRAPH_LIFE) } else { is_partial.then_some(DAY) }
+    qnn::clear_cache(home.join("graphs"), GRAPH_LIFE);
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{File, FileTimes};
+    use std::fs::{self, File, FileTimes};
 
     use super::*;
 

@@ -1,9 +1,9 @@
 //! Compiled contexts on disk. Losing one only costs time, so no failure here is an error.
 
 use std::collections::HashSet;
-use std::fs::{self, DirEntry, File};
+use std::fs::{self, File, Metadata};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use twox_hash::XxHash3_64;
 
@@ -57,11 +57,8 @@ impl Cache {
     /// Deletes the contexts that were used longest ago, of any build or SoC, until the rest fit the
     /// limit or are all this run's.
     pub fn prune(&self) {
-        let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-        let folders = list(&self.root).filter(|it| it.file_name().to_string_lossy().contains(SOC));
-        let files = folders.flat_map(|it| list(&it.path())).filter(is_context).filter_map(|it| {
-            let metadata = it.metadata().ok()?;
-            Some((metadata.modified().ok()?, metadata.len(), it.path()))
+        let files = contexts(&self.root).filter_map(|Found { path, metadata, .. }| {
+            Some((metadata.modified().ok()?, metadata.len(), path))
         });
         let mut files: Vec<_> = files.collect();
         files.sort_unstable();
@@ -74,17 +71,49 @@ impl Cache {
     }
 }
 
-/// Whether [`Cache::entry`] gave `file` its name. One that was left half written ends in `.PROCESS-COUNT`.
-fn is_context(file: &DirEntry) -> bool {
-    let is_pair = |text: &str, mark| {
-        text.split_once(mark).is_some_and(|(a, b)| a.parse::<u64>().and(b.parse::<u64>()).is_ok())
-    };
-    let is_ours = |name: &str| {
-        let (stem, _) = name.split_once('.').filter(|it| it.1 == "bin" || is_pair(it.1, '-'))?;
-        let (shape, key) = stem.split_once('-')?;
-        Some(is_pair(shape, 'x') && key.len() == 16 && u64::from_str_radix(key, 16).is_ok())
-    };
-    file.file_name().to_str().and_then(is_ours) == Some(true)
+/// Deletes the graphs in a [cache](super::Options::cache) that have been `unused` for so long, and any
+/// that was left half written a day ago. Other files stay, and so does one that cannot be deleted.
+pub fn clear_cache(folder: impl AsRef<Path>, unused: Duration) {
+    const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+    for Found { path, metadata, is_whole } in contexts(folder.as_ref()) {
+        let last_use = metadata.modified().ok().max(metadata.accessed().ok());
+        let age = last_use.and_then(|it| it.elapsed().ok());
+        if age > Some(if is_whole { unused } else { DAY }) && fs::remove_file(&path).is_ok() {
+            // It fails unless the folder is empty.
+            _ = path.parent().map(fs::remove_dir);
+        }
+    }
+}
+
+struct Found {
+    path: PathBuf,
+    metadata: Metadata,
+    is_whole: bool,
+}
+
+/// The contexts in `root`, of any build or SoC.
+fn contexts(root: &Path) -> impl Iterator<Item = Found> {
+    let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    let folders = list(root).filter(|it| it.file_name().to_string_lossy().contains(SOC));
+    folders.flat_map(move |it| list(&it.path())).filter_map(|file| {
+        let is_whole = is_whole(file.file_name().to_str()?)?;
+        let metadata = file.metadata().ok().filter(Metadata::is_file)?;
+        Some(Found { path: file.path(), metadata, is_whole })
+    })
+}
+
+/// `None` unless [`Cache::entry`] gave the `name`: `BATCHxNEURONS-KEY.bin`. One that was left half written
+/// ends in `.PROCESS-COUNT` or `.PROCESS.part`.
+fn is_whole(name: &str) -> Option<bool> {
+    let is_number = |text: &str| text.parse::<u64>().is_ok();
+    let is_pair =
+        |text: &str, mark| text.split_once(mark).is_some_and(|(a, b)| is_number(a) && is_number(b));
+    let (stem, extension) = name.split_once('.')?;
+    let (shape, key) = stem.split_once('-')?;
+    let is_ours = is_pair(shape, 'x') && key.len() == 16 && u64::from_str_radix(key, 16).is_ok();
+    let is_partial =
+        is_pair(extension, '-') || extension.strip_suffix(".part").is_some_and(is_number);
+    (is_ours && (is_partial || extension == "bin")).then_some(!is_partial)
 }
 
 impl Entry {
@@ -111,8 +140,6 @@ impl Entry {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use pi2_kernels::{Encoding, RowFormat};
 
     use super::super::program::Kind;

@@ -42,6 +42,7 @@ use pi2_io::Stopwatch;
 use pi2_kernels::{BundleFormat, Matrix};
 
 use self::banks::Banks;
+pub use self::cache::clear_cache;
 use self::driver::{Driver, Reply, Task, Weights};
 use self::program::{Batch, Kind, OVERFLOW, Shape};
 use self::progress::Progress;
