@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use pi2_runtime::cli::{self, Loaded, Loader, Opened};
 use pi2_runtime::memory::Resident;
 use pi2_sched::CacheControl;
@@ -51,9 +51,7 @@ fn cycle(control: &CacheControl) -> Option<u64> {
 
 fn check() -> Result<()> {
     let cycles = CYCLES.lock().unwrap_or_else(PoisonError::into_inner).take();
-    // A first use runs this program again to convert, and that child loads no model.
-    let Some(cycles) = cycles else { return Ok(()) };
-    let mut cycles = Vec::from_iter(cycles.try_iter());
+    let mut cycles = Vec::from_iter(cycles.context("no model was loaded")?.try_iter());
     // The last may have ended after the model was dropped.
     cycles.pop();
     ensure!(cycles.len() >= PERIODS, "the run was too short to judge");
@@ -71,7 +69,9 @@ fn check() -> Result<()> {
 
 fn main() -> Result<ExitCode> {
     let status = cli::main_with::<Resizing>();
-    if status == ExitCode::SUCCESS {
+    // `pi2` runs this program again to convert and to probe.
+    let is_child = std::env::args_os().nth(1).is_some_and(|it| it == "convert" || it == "probe");
+    if status == ExitCode::SUCCESS && !is_child {
         check()?;
     }
     Ok(status)
