@@ -2,6 +2,7 @@
 
 mod budget;
 mod forward;
+mod lookahead;
 mod multiplier;
 mod options;
 mod planner;
@@ -12,10 +13,12 @@ mod rows;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 pub use budget::Budget;
 pub use forward::{FfnInput, Forward, Products, Step};
+use lookahead::Lookahead;
 use multiplier::Multiplier;
 pub(crate) use multiplier::multiply;
 pub use options::{Options, Reads};
@@ -81,7 +84,7 @@ pub struct Model {
     trace: Option<Arc<Trace>>,
     /// With the batch that the engine now follows its plan for.
     planner: Option<(Planner, usize)>,
-    lookahead: bool,
+    lookahead: Lookahead,
 }
 
 impl Model {
@@ -111,9 +114,14 @@ impl Model {
         let layers = spec.stack(Stack::Decoder).len();
         let mut engine = file.into_engine(&config)?;
         options.select.map_or(Ok(()), |share| select_share(&mut engine, share))?;
-        // The engine stops reading whole experts ahead where that does not pay, so it needs no plan.
-        let experts_on_flash =
-            engine.has_whole_experts() && budget.engine.cache_bytes() < budget.engine.ffn_bytes();
+        let is_on_flash = !budget.engine.is_fully_cached();
+        let lookahead = match options.reads.lookahead {
+            Some(given) => Lookahead::fixed(given),
+            // The engine itself stops reading whole experts ahead where that does not pay.
+            None if engine.has_whole_experts() => Lookahead::fixed(is_on_flash),
+            None if is_on_flash && planner.is_some() => Lookahead::tried(false, layers),
+            None => Lookahead::fixed(false),
+        };
         Ok(Self {
             engine,
             pool,
@@ -128,7 +136,7 @@ impl Model {
             interrupt: None,
             trace: None,
             planner: planner.map(|planner| (planner, 0)),
-            lookahead: options.reads.lookahead.unwrap_or(experts_on_flash),
+            lookahead,
             path,
             files,
             spec,
@@ -308,7 +316,8 @@ impl Model {
         if let Some((planner, batch)) = self.planner.as_mut().filter(|it| it.1 != count) {
             let plan = planner.plan(count)?;
             self.engine.follow(&plan);
-            (*batch, self.lookahead) = (count, plan.lookahead);
+            self.lookahead.restart(plan.lookahead);
+            *batch = count;
         }
         self.pass(Stack::Decoder, (tokens, sequences), 0, Some(Path::Decode))?;
         self.position += 1;
@@ -358,9 +367,10 @@ impl Model {
         }
         let run = if sequences.is_empty() { hidden.len() } else { spec.width };
         hidden.chunks_mut(run).try_for_each(|run| forward.begin(stack, self.position, run))?;
-        let (layers, lookahead) = (spec.stack(stack), self.lookahead);
+        let layers = spec.stack(stack);
         for (index, layer) in layers.clone().enumerate() {
             ensure!(!self.interrupt.is_some_and(|flag| flag.load(Relaxed)), Interrupted);
+            let (lookahead, started) = (self.lookahead.is_on(index), Instant::now());
             let step = Step {
                 layer,
                 vectors: resident.vectors(layer),
@@ -386,6 +396,9 @@ impl Model {
             Trace::span(self.trace.as_deref(), "layer", ("layer", layer), || {
                 forward.layer(pool, step, hidden)
             })?;
+            if !sequences.is_empty() {
+                self.lookahead.record(index, started.elapsed());
+            }
         }
         forward.finish(stack, &mut hidden[skip * spec.width..])
     }
