@@ -70,6 +70,26 @@ fn no_plan_changes_the_logits() {
 }
 
 #[test]
+fn a_planned_run_tries_lookahead_in_alternate_layers_unless_it_is_told() {
+    let setup = Setup::new("relu_llama");
+    let (device, trace) = (phone(&setup, 4.0), setup.file("trace.json", ""));
+    let looking_ahead = |settings: &[&str]| {
+        let planned = ["--cache", "10%", "--device", &device, "--trace", &trace];
+        let bench = ["bench", text(&setup.pack), "-p", "0", "-n", "2", "--no-warmup"];
+        setup.pi2.json(&[&bench[..], &planned, settings].concat());
+        let events: Vec<Value> = serde_json::from_slice(&std::fs::read(&trace).unwrap()).unwrap();
+        let events = events.iter().filter(|it| it["name"] == "look ahead");
+        Vec::from_iter(events.map(|it| it["args"]["layer"].as_u64().unwrap()))
+    };
+    let always = looking_ahead(&["--lookahead", "true"]);
+    let mut layers = always[..always.len() / 2].to_vec();
+    layers.sort_by_key(|layer| layer % 2);
+    assert!(layers.len() > 1);
+    assert_eq!(looking_ahead(&[]), layers);
+    assert!(looking_ahead(&["--lookahead", "false"]).is_empty());
+}
+
+#[test]
 fn a_plan_follows_a_written_profile_and_the_budget() {
     let setup = Setup::new("llama2");
     let plan = |flash| {

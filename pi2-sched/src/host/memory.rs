@@ -43,6 +43,13 @@ impl Reservation {
         all.push(Arc::downgrade(&unfilled));
         Self { _unfilled: unfilled }
     }
+
+    /// Tells what it keeps out of the budget, also once it is dropped.
+    #[cfg(test)]
+    pub fn gauge(&self) -> impl Fn() -> u64 + use<> {
+        let unfilled = Arc::downgrade(&self._unfilled);
+        move || unfilled.upgrade().map_or(0, |unfilled| unfilled())
+    }
 }
 
 /// Held from reading the [`default_budget`] until it is spent, or two threads would both spend it.

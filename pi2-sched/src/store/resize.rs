@@ -182,7 +182,8 @@ mod tests {
         let (memory, control) = (Arc::clone(&store.memory), store.cache_control());
         let (slots, slot) =
             (memory.segments[1].capacity(), memory.segments[1].shape().slot_bytes());
-        let unfilled = || (memory.unfilled() / slot as u64) as u32;
+        let reserved = store._reservation.gauge();
+        let unfilled = || (reserved() / slot as u64) as u32;
         assert!(slots > 16 && unfilled() == slots);
 
         let request = store.request(TableId(0), [3, 40], Priority::Demand).unwrap().unwrap();
@@ -195,5 +196,8 @@ mod tests {
         assert_eq!(unfilled(), 0);
         control.resize(1.0);
         assert_eq!(unfilled(), slots - slots / 2);
+        // `memory` outlives the store, as it would if it were leaked.
+        drop(store);
+        assert_eq!(unfilled(), 0);
     }
 }

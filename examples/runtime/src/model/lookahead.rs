@@ -19,8 +19,9 @@ pub(super) struct Lookahead {
 }
 
 struct Trials {
-    /// Each layer's seconds in the latest trial, without lookahead and with it.
-    seconds: Vec<[f32; 2]>,
+    layers: usize,
+    /// For the even layers and the odd: their seconds in the latest trial, without lookahead and with it.
+    seconds: [Vec<[f32; 2]>; 2],
     /// The share of the time that lookahead saves. Each trial counts as much as all before it.
     saving: Option<f32>,
     /// The steps since the latest trial began, and those that follow it before the next.
@@ -35,10 +36,10 @@ impl Lookahead {
 
     /// Starts from `chosen`, and keeps to whichever is faster over so many `layers`.
     pub fn tried(chosen: bool, layers: usize) -> Self {
-        let seconds = vec![[0.0; 2]; layers];
+        let seconds = [layers.div_ceil(2), layers / 2].map(|count| vec![[0.0; 2]; count]);
         Self {
             chosen,
-            trials: Some(Trials { seconds, saving: None, step: 0, rest: SHORTEST_REST }),
+            trials: Some(Trials { layers, seconds, saving: None, step: 0, rest: SHORTEST_REST }),
         }
     }
 
@@ -50,6 +51,12 @@ impl Lookahead {
         }
     }
 
+    /// The way to take in a pass that is not timed.
+    pub fn chosen(&self) -> bool {
+        self.chosen
+    }
+
+    /// The way to take in this layer of a decoding step.
     pub fn is_on(&self, layer: usize) -> bool {
         let trial = self.trials.as_ref().filter(|it| it.step < 2);
         trial.map_or(self.chosen, |it| layer % 2 == it.step as usize)
@@ -60,9 +67,9 @@ impl Lookahead {
         let is_on = self.is_on(layer);
         let Some(it) = &mut self.trials else { return };
         if it.step < 2 {
-            it.seconds[layer][usize::from(is_on)] = time.as_secs_f32();
+            it.seconds[layer % 2][layer / 2][usize::from(is_on)] = time.as_secs_f32();
         }
-        if layer + 1 < it.seconds.len() {
+        if layer + 1 < it.layers {
             return;
         }
         it.step = (it.step + 1) % (2 + it.rest);
@@ -75,9 +82,13 @@ impl Lookahead {
 impl Trials {
     /// Whether to look ahead from now on.
     fn judge(&mut self, chosen: bool) -> bool {
-        // A share has bounds, so a layer that stalled cannot outweigh the rest.
         let share = |&[off, on]: &[f32; 2]| 2.0 * (off - on) / (off + on).max(f32::MIN_POSITIVE);
-        let latest = self.seconds.iter().map(share).sum::<f32>() / self.seconds.len() as f32;
+        // Medians, since a layer may stall.
+        let [even, odd] = self.seconds.each_mut().map(|layers| {
+            layers.sort_unstable_by(|a, b| share(a).total_cmp(&share(b)));
+            layers.get(layers.len() / 2).map_or(0.0, share)
+        });
+        let latest = even.midpoint(odd);
         let earlier = self.saving;
         let saving = *self.saving.insert(earlier.map_or(latest, |it| it.midpoint(latest)));
         let better = if saving.abs() > WORTHWHILE { saving > 0.0 } else { chosen };
@@ -92,16 +103,17 @@ impl Trials {
 mod tests {
     use super::*;
 
-    const LAYERS: usize = 24;
+    const LAYERS: usize = 27;
 
     /// The share of layers that look ahead in so many `steps`, if that makes them take `ratio` times as long.
-    /// Layers and steps differ by far more.
+    /// Layers and steps differ by far more, and one layer stalls whenever it takes the faster way.
     fn share_on(lookahead: &mut Lookahead, steps: usize, ratio: f32) -> f32 {
         let mut count = 0;
         for (step, layer) in (0..steps).flat_map(|step| (0..LAYERS).map(move |it| (step, it))) {
             let (is_on, time) = (lookahead.is_on(layer), (1 + step % 2) * (1 + layer % 4));
             let time = Duration::from_millis(time as u64).mul_f32(if is_on { ratio } else { 1.0 });
-            lookahead.record(layer, time);
+            let stalls = layer == 5 && is_on == (ratio < 1.0);
+            lookahead.record(layer, if stalls { 100 * time } else { time });
             count += usize::from(is_on);
         }
         count as f32 / (steps * LAYERS) as f32
@@ -111,6 +123,7 @@ mod tests {
     fn trials_overrule_a_wrong_plan_and_follow_a_device_that_changes() {
         let mut lookahead = Lookahead::tried(true, LAYERS);
         assert_eq!(share_on(&mut lookahead, 2, 1.1), 0.5);
+        assert!(!lookahead.chosen());
         assert!(share_on(&mut lookahead, 500, 1.1) < 0.02);
         share_on(&mut lookahead, 200, 0.9);
         assert!(share_on(&mut lookahead, 500, 0.9) > 0.98);

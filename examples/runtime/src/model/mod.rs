@@ -370,7 +370,9 @@ impl Model {
         let layers = spec.stack(stack);
         for (index, layer) in layers.clone().enumerate() {
             ensure!(!self.interrupt.is_some_and(|flag| flag.load(Relaxed)), Interrupted);
-            let (lookahead, started) = (self.lookahead.is_on(index), Instant::now());
+            let started = (!sequences.is_empty()).then(Instant::now);
+            let lookahead =
+                started.map_or(self.lookahead.chosen(), |_| self.lookahead.is_on(index));
             let step = Step {
                 layer,
                 vectors: resident.vectors(layer),
@@ -396,7 +398,7 @@ impl Model {
             Trace::span(self.trace.as_deref(), "layer", ("layer", layer), || {
                 forward.layer(pool, step, hidden)
             })?;
-            if !sequences.is_empty() {
+            if let Some(started) = started {
                 self.lookahead.record(index, started.elapsed());
             }
         }
