@@ -1,13 +1,16 @@
-//! Sequences of cache operations against a plain model of what each slot holds.
+//! Sequences of cache operations against a plain model of what each key holds.
 
 #![no_main]
 
 use std::collections::HashMap;
 
 use arbitrary::Arbitrary;
-use pi2_cache::{Lookup, Pinned, Segment, Shape, Ticket};
+use pi2_cache::{Lookup, Pinned, Policy, Segment, Shape, Ticket};
 // For its allocator.
 use pi2_fuzz as _;
+
+/// A value takes no more than these.
+const MOST_PINS: usize = 253;
 
 #[derive(Arbitrary, Debug)]
 enum Operation {
@@ -20,12 +23,15 @@ enum Operation {
     Unpin(u8),
     Resize(u8),
     Reclaim,
+    Claim(u8, f32),
+    Touch(u8, f32),
+    Shrink(u8),
 }
 
 #[derive(Default)]
 struct Model<'m> {
-    /// The key and the byte that were last published in each slot, unless it was given out since.
-    slots: HashMap<u32, (u32, u8)>,
+    /// The byte that was last published for each key, unless it was given a slot since.
+    values: HashMap<u32, u8>,
     tickets: Vec<Ticket<'m>>,
     pins: Vec<Pinned<'m>>,
 }
@@ -42,7 +48,7 @@ impl<'m> Model<'m> {
     fn fill(&mut self, cache: Segment, key: u32, ticket: Ticket<'m>) {
         assert!(ticket.key() == key && !self.is_filling(key) && ticket.slot() < cache.capacity());
         assert!(self.held().all(|slot| slot != ticket.slot()), "a slot in use was given out");
-        self.slots.retain(|&slot, &mut (old, _)| slot != ticket.slot() && old != key);
+        self.values.remove(&key);
         self.tickets.push(ticket);
     }
 
@@ -51,18 +57,27 @@ impl<'m> Model<'m> {
         self.pins.push(value);
     }
 
+    fn ask(&mut self, cache: Segment, key: u32, ask: impl FnOnce(u32) -> Lookup<'m>) {
+        let cached = cache.contains(key);
+        match ask(key) {
+            Lookup::Hit(value) if cached => self.hit(key, value),
+            Lookup::Fill(ticket) if !cached => self.fill(cache, key, ticket),
+            Lookup::Pending => assert!(self.is_filling(key)),
+            Lookup::Full if cached => {
+                assert_eq!(self.pins.iter().filter(|it| it.key() == key).count(), MOST_PINS);
+            }
+            Lookup::Full => assert!(!self.is_filling(key)),
+            _ => panic!("the answer contradicts `contains`"),
+        }
+    }
+
     fn apply(&mut self, cache: Segment<'m>, operation: Operation) {
         match operation {
-            Operation::Lookup(key) => {
-                let (key, cached) = (key.into(), cache.contains(key.into()));
-                match cache.lookup(key) {
-                    Lookup::Hit(value) if cached => self.hit(key, value),
-                    Lookup::Fill(ticket) if !cached => self.fill(cache, key, ticket),
-                    Lookup::Pending => assert!(self.is_filling(key)),
-                    Lookup::Full => assert!(!cached && !self.is_filling(key)),
-                    _ => panic!("`lookup` contradicts `contains`"),
-                }
+            Operation::Lookup(key) => self.ask(cache, key.into(), |key| cache.lookup(key)),
+            Operation::Claim(key, uses) => {
+                self.ask(cache, key.into(), |key| cache.claim(key, uses))
             }
+            Operation::Touch(key, uses) => cache.touch(key.into(), uses),
             Operation::Get(key) => {
                 cache.get(key.into()).into_iter().for_each(|it| self.hit(key.into(), it));
             }
@@ -76,12 +91,13 @@ impl<'m> Model<'m> {
             Operation::Publish(index, byte) => {
                 let Some(mut ticket) = pick(&mut self.tickets, index) else { return };
                 ticket.fill(byte);
-                self.slots.insert(ticket.slot(), (ticket.key(), byte));
+                self.values.insert(ticket.key(), byte);
                 self.pins.push(ticket.publish());
             }
             Operation::Abort(index) => drop(pick(&mut self.tickets, index)),
             Operation::Unpin(index) => drop(pick(&mut self.pins, index)),
             Operation::Resize(slots) => drop(cache.resize(slots.into())),
+            Operation::Shrink(slots) => drop(cache.shrink(slots.into())),
             // Scribbling shows if any of this memory was still in use.
             Operation::Reclaim => drop(cache.reclaim(|_, bytes| bytes.fill(0xee))),
         }
@@ -89,8 +105,7 @@ impl<'m> Model<'m> {
 
     fn check(&self, cache: Segment) {
         for value in &self.pins {
-            let (key, byte) = self.slots[&value.slot()];
-            assert!(value.key() == key && value.iter().all(|&found| found == byte));
+            assert_eq!(**value, [self.values[&value.key()]; 3]);
         }
         let mut held: Vec<_> = self.held().collect();
         held.sort_unstable();
@@ -103,9 +118,10 @@ fn pick<T>(items: &mut Vec<T>, index: u8) -> Option<T> {
     (!items.is_empty()).then(|| items.swap_remove(usize::from(index) % items.len()))
 }
 
-libfuzzer_sys::fuzz_target!(|input: (u8, u8, u8, Vec<Operation>)| {
-    let (keys, slots, dirt, operations) = input;
-    let shape = Shape::new(keys.into(), u32::from(slots % 48), 3).unwrap();
+libfuzzer_sys::fuzz_target!(|input: (u8, u8, u8, bool, Vec<Operation>)| {
+    let (keys, slots, dirt, is_recent, operations) = input;
+    let policy = if is_recent { Policy::Recent } else { Policy::Frequent };
+    let shape = Shape::new(keys.into(), u32::from(slots % 48), 3).unwrap().with_policy(policy);
     let (mut metadata, mut data) =
         (vec![dirt; shape.metadata_bytes()], vec![dirt; shape.data_bytes()]);
     let cache = Segment::new(shape, &mut metadata, &mut data).unwrap();
