@@ -54,6 +54,10 @@ impl Repo {
         let up = std::iter::repeat_n("..", name.split('/').count() + 1);
         let relative = PathBuf::from_iter(up.chain(["blobs", blob]));
         let _lock = self.lock("refs", || ())?;
+        // Another download may have linked it meanwhile, and Windows cannot replace a file that is open.
+        if path.is_file() {
+            return Ok(());
+        }
         let link = |temporary: &Path| {
             // Windows and the file systems of memory cards may have no symbolic links. Wine says
             // that it has made one, and has not.
@@ -131,5 +135,16 @@ mod tests {
         let mut lock = super::Repo::new(cache.path(), "a/b").lock("blob", || ()).unwrap();
         assert_eq!(lock.read(&mut [0]).unwrap(), 0);
         lock.set_len(0).unwrap();
+    }
+
+    #[test]
+    fn a_name_that_another_download_has_linked_is_left_alone() {
+        let cache = tempfile::tempdir().unwrap();
+        let repo = super::Repo::new(cache.path(), "a/b");
+        for blob in ["first", "second"] {
+            crate::disk::replace(&repo.blob(blob), blob.as_bytes()).unwrap();
+            repo.link("commit", "name", blob).unwrap();
+        }
+        assert_eq!(std::fs::read(repo.snapshot("commit").join("name")).unwrap(), b"first");
     }
 }
